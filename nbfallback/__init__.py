@@ -1,0 +1,49 @@
+"""Streaming LLM agents for Jupyter that fall back to the next model and journal every step."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbfallback.public import *  # noqa: F403
+
+_HOMES = {
+    "agent": ["Agent"],
+    "errors": [
+        "JournalError",
+        "LimitError",
+        "ModelError",
+        "NbfallbackError",
+        "RunBusyError",
+        "RunMismatchError",
+        "RunPausedError",
+        "RunUnfinishedError",
+        "ToolError",
+        "UsageError",
+    ],
+    "events": ["ReasoningDelta", "Restarted", "TextDelta", "ToolCallDelta"],
+    "fallback.chain": ["with_model_fallback"],
+    "fallback.policy": ["is_retryable"],
+    "history": ["Journal"],
+    "providers.model": ["Model", "ModelStream"],
+    "providers.registry": ["register_provider", "resolve_model"],
+    "run": ["Run"],
+    "runner.tools": ["tool"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that a plain stream does not pay for the journal, nor `%load_ext` for either.
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'nbfallback' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"nbfallback.{_HOME_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module("nbfallback.notebook.magics").register(shell)

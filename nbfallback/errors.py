@@ -1,0 +1,136 @@
+"""Every error that nbfallback raises. Each message says what to do next.
+
+NbfallbackError
+├── UsageError          a mistake in a name, flag or argument; nothing was sent or written
+├── ModelError          a model failed; `kind` says how
+├── ToolError           raised by a tool to say that nothing was done
+├── JournalError        the journal can't be read or written
+├── LimitError          `max_steps`, `max_cost` or replay-only mode stopped a run
+├── RunBusyError        another worker has the run
+├── RunMismatchError    the name belongs to another request
+├── RunPausedError      the run waits for a decision
+└── RunUnfinishedError  the answer of a run that has none was asked for
+"""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from nbfallback.messages import Attempt, Usage
+
+ErrorKind = Literal[
+    "rate_limit",
+    "quota",
+    "overloaded",
+    "server",
+    "timeout",
+    "network",
+    "incomplete",  # the stream ended with no finish signal
+    "malformed",  # the reply is not what the protocol promises
+    "auth",
+    "not_found",
+    "context_overflow",
+    "filtered",
+    "bad_request",
+    "invalid_output",  # the answer does not fit the output schema
+]
+
+
+class NbfallbackError(Exception):
+    run: Any = None
+    """The unfinished `Run`, when the error stopped one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A run holds a database connection, which can't cross to another process.
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "run"}
+
+
+class UsageError(NbfallbackError, ValueError):
+    pass
+
+
+class ModelError(NbfallbackError):
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: ErrorKind = "server",
+        http_status: int | None = None,
+        retry_after: float | None = None,
+        model: str | None = None,
+        partial_text: str = "",
+        usage: Usage | None = None,
+        cost: float | None = None,
+        injected: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.kind = kind
+        self.http_status = http_status
+        self.retry_after = retry_after
+        self.model = model
+        self.partial_text = partial_text
+        self.usage = usage
+        self.cost = cost
+        self.injected = injected
+        self.attempts: tuple[Attempt, ...] = ()
+        self.advice = _ADVICE.get(kind, "Run it again later, or add a fallback model.")
+
+    def __str__(self) -> str:
+        headline = f"{self.model or 'The model'} failed: {describe(self.kind, self.http_status)}. {self.message}"
+        tried = dict.fromkeys(f"{a.model} ({describe(a.outcome, a.http_status)})" for a in self.attempts)
+        history = [f"{len(self.attempts)} attempts: {', '.join(tried)}."] if len(self.attempts) > 1 else []
+        return "\n".join([headline, *history, self.advice])
+
+
+class ToolError(NbfallbackError):
+    """Raise it in a tool when nothing was done. The model is told, and may try something else."""
+
+
+class JournalError(NbfallbackError):
+    pass
+
+
+class LimitError(NbfallbackError):
+    pass
+
+
+class RunBusyError(NbfallbackError):
+    pass
+
+
+class RunMismatchError(NbfallbackError):
+    pass
+
+
+class RunPausedError(NbfallbackError):
+    pass
+
+
+class RunUnfinishedError(NbfallbackError):
+    pass
+
+
+_ADVICE = {
+    "auth": "Check this provider's key. A refused key does not fall back, which would hide it.",
+    "not_found": "Check the model's name and the endpoint.",
+    "quota": "Top up the account, or add a fallback model.",
+    "context_overflow": "Shorten the prompt, or use `fall_back_on` to pass it to a larger model.",
+    "filtered": "Reword the prompt.",
+    "bad_request": "Change the prompt, tools or settings that the provider refused.",
+    "invalid_output": "Run it again for more repair turns, or simplify the schema.",
+}
+
+
+def describe(outcome: str, http_status: int | None = None) -> str:
+    """An attempt's outcome in words, such as `429 rate limit`."""
+    words = {"server": "server error", "network": "network error", "auth": "key refused"}.get(outcome, outcome)
+    return f"{http_status or ''} {words.replace('_', ' ')}".strip()
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest spelling. Empty when nothing is near."""
+    from difflib import get_close_matches
+
+    spellings = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""

@@ -1,0 +1,89 @@
+"""What a stream yields. A model yields the first group; a run adds the second."""
+
+from nbfallback.messages import Attempt, Value
+
+
+class TextDelta(Value, frozen=True, gc=False):
+    text: str
+
+
+class ReasoningDelta(Value, frozen=True, gc=False):
+    text: str
+
+
+class ToolCallDelta(Value, frozen=True, gc=False):
+    """A piece of a tool call. `name` is set on its first piece."""
+
+    position: int
+    name: str = ""
+    arguments: str = ""
+
+
+class Restarted(Value, frozen=True):
+    """Drop this step's output so far: `model` broke off, and the next candidate starts afresh."""
+
+    model: str
+    error: str
+
+
+ModelEvent = TextDelta | ReasoningDelta | ToolCallDelta | Restarted
+"""Never empty: any delta is real output, and commits a chain to its model."""
+
+
+class RunStarted(Value, frozen=True):
+    run_id: str
+    recorded_steps: int = 0
+    """How many steps come from the journal."""
+    replayed: bool = False
+    pin: str | None = None
+
+
+class StepStarted(Value, frozen=True):
+    step: int
+
+
+class AttemptStarted(Value, frozen=True):
+    model: str
+    hedged: bool = False
+    simulated: bool = False
+
+
+class AttemptEnded(Value, frozen=True):
+    attempt: Attempt
+
+
+class RetryScheduled(Value, frozen=True):
+    seconds: float
+    round: int
+
+
+class Pinned(Value, frozen=True):
+    model: str
+
+
+class ToolStarted(Value, frozen=True):
+    step: int
+    position: int
+    name: str
+    arguments: str
+
+
+class ToolEnded(Value, frozen=True):
+    step: int
+    position: int
+    name: str
+    outcome: str
+    content: str
+
+
+Event = (
+    ModelEvent
+    | RunStarted
+    | StepStarted
+    | AttemptStarted
+    | AttemptEnded
+    | RetryScheduled
+    | Pinned
+    | ToolStarted
+    | ToolEnded
+)

@@ -1,0 +1,166 @@
+"""What is said to a model and what comes back: frozen values that know no provider and no storage."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+FinishReason = Literal["stop", "tool_calls", "length", "filtered"]
+
+
+class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """Base of every immutable value. Journals hold these as JSON, so field names are part of the format."""
+
+
+class Text(Value, frozen=True, tag="text"):
+    text: str
+    opaque: Json | None = None
+    """Provider state, such as a signature, that goes back only to the message's `origin`."""
+
+
+class Image(Value, frozen=True, tag="image"):
+    media_type: str
+    data: bytes
+
+
+class Reasoning(Value, frozen=True, tag="reasoning"):
+    text: str
+    opaque: Json | None = None
+
+
+class ToolCall(Value, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: str = "{}"
+    """JSON text exactly as the model wrote it, so it may be malformed."""
+    cut_off: bool = False
+    """The reply ended inside this call. It is never repaired or run."""
+    opaque: Json | None = None
+
+
+class ToolResult(Value, frozen=True, tag="tool_result"):
+    call_id: str
+    name: str
+    content: str
+    is_error: bool = False
+
+
+Part = Text | Image | Reasoning | ToolCall | ToolResult
+
+
+class Message(Value, frozen=True, dict=True):
+    """One turn. A `tool` message holds one result for each call of the message before it, in call order."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+    origin: str | None = None
+    """Which provider and model wrote an assistant turn."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+
+    @cached_property
+    def encodings(self) -> dict[Any, Any]:
+        """Where a codec keeps this turn's wire form, so that a long run encodes each turn once."""
+        return {}
+
+
+class ToolSpec(Value, frozen=True):
+    name: str
+    description: str
+    parameters: Json
+
+
+class OutputSpec(Value, frozen=True):
+    name: str
+    schema: Json
+
+
+class Request(Value, frozen=True):
+    messages: tuple[Message, ...]
+    system: str | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    output: OutputSpec | None = None
+
+
+class Usage(Value, frozen=True):
+    """Token counts. Input includes both cache counts and output includes reasoning, for every provider."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @classmethod
+    def total(cls, usages: Iterable["Usage | None"]) -> "Usage":
+        known = [usage for usage in usages if usage]
+        return cls(*(sum(getattr(usage, field) for usage in known) for field in cls.__struct_fields__))
+
+
+class Attempt(Value, frozen=True):
+    """One try of one candidate."""
+
+    model: str
+    outcome: str
+    """`ok`, `cancelled`, `skipped`, or the `kind` of the error."""
+    started_at: float
+    seconds: float = 0.0
+    first_output: float | None = None
+    """Seconds until the first text, reasoning or tool call."""
+    http_status: int | None = None
+    error: str | None = None
+    retry_after: float | None = None
+    partial_text: str = ""
+    served_model: str | None = None
+    usage: Usage | None = None
+    cost: float | None = None
+    """US dollars, or None where unknown."""
+    hedged: bool = False
+    """It was started while an earlier candidate was still silent."""
+    simulated: bool = False
+    injected: bool = False
+
+
+class Response(Value, frozen=True):
+    """A reply that ended with a proper finish signal."""
+
+    message: Message
+    finish_reason: FinishReason = "stop"
+    model: str = ""
+    """The spec of the model that answered."""
+    served_model: str | None = None
+    """The name that the server gave for itself."""
+    usage: Usage | None = None
+    cost: float | None = None
+    attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.message.tool_calls
+
+
+def well_formed(text: str) -> str:
+    """Replace stray surrogates, which neither UTF-8 nor a database can hold."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_request(prompt: str | Request) -> Request:
+    if isinstance(prompt, Request):
+        return prompt
+    return Request((Message("user", (Text(well_formed(prompt)),)),))

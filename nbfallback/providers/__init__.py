@@ -1,0 +1,1 @@
+"""Models: the protocol, the registry of providers, and the HTTP client behind the real ones."""

@@ -1,0 +1,89 @@
+"""What a model is.
+
+`spec` and `stream` are all that one needs. It may also have:
+
+- `identity`: JSON for whatever else decides its answers (`endpoint`, `settings`, a script). It goes into an
+  unnamed run's id, so it holds no key and no timeout.
+- `check_ready()`: raises if a request can't be made, as with a missing key.
+- `price(usage)`: US dollars, or None where the price is unknown.
+- `simulated`: true if its answers are made up.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol, Self, runtime_checkable
+
+from nbfallback.errors import ModelError
+from nbfallback.events import ModelEvent
+from nbfallback.messages import Json, Request, Response
+
+Reply = AsyncGenerator[ModelEvent | Response, None]
+"""Deltas, then one `Response`."""
+
+
+class Stream(Protocol):
+    def __aiter__(self) -> AsyncIterator[ModelEvent]: ...
+
+    async def result(self) -> Response: ...
+
+
+@runtime_checkable
+class Model(Protocol):
+    @property
+    def spec(self) -> str: ...
+
+    def stream(self, request: str | Request, /) -> AbstractAsyncContextManager[Stream]: ...
+
+
+class ModelStream:
+    """Makes what `Model.stream` returns out of an async generator that yields deltas, then a `Response`."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._outcome: Response | Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._reply.aclose()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ModelEvent:
+        try:
+            item = await self._reply.__anext__()
+        except StopAsyncIteration:
+            if self._outcome is not None:
+                raise
+            self._outcome = ModelError("The stream ended with no finish signal.", kind="incomplete")
+            raise self._outcome from None
+        except Exception as error:
+            self._outcome = error
+            raise
+        if isinstance(item, Response):
+            self._outcome = item
+            raise StopAsyncIteration
+        return item
+
+    async def result(self) -> Response:
+        """Read whatever is left of the stream, and return the whole reply."""
+        while self._outcome is None:
+            await anext(self, None)
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
+def identity_of(model: Model) -> Json:
+    return {"spec": model.spec, **getattr(model, "identity", {})}
+
+
+def check_ready(model: Model) -> None:
+    if check := getattr(model, "check_ready", None):
+        check()
+
+
+def is_simulated(model: Model) -> bool:
+    return bool(getattr(model, "simulated", False))

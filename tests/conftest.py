@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, and none sees a real key, endpoint or journal."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.endswith(SETTINGS) or name.startswith("NBFALLBACK_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
