@@ -1,0 +1,46 @@
+"""Finds keys, checks them, and keeps them out of text."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from nbfallback.errors import UsageError
+
+_held: dict[str, str] = {}
+
+
+def hold(name: str, key: str | None) -> None:
+    """Remember a key for this process only, ahead of the environment variable `name`. None forgets it."""
+    if key is None:
+        _held.pop(name, None)
+    else:
+        _held[name] = key
+
+
+def find(names: Iterable[str]) -> tuple[str, str] | None:
+    """The first of these variables that has a value, and that value, trimmed."""
+    for name in names:
+        if key := trim(_held.get(name) or os.environ.get(name, "")):
+            return name, key
+    return None
+
+
+def trim(key: str) -> str:
+    """Drop what a file or the clipboard leaves around a key."""
+    return key.strip(" \t\r\n\ufeff\u200b\xa0")
+
+
+def is_sendable(key: str) -> bool:
+    return re.fullmatch(r"[!-~]+", key) is not None
+
+
+def variable_name(name: str) -> str:
+    """Refuse a key that was given where its variable's name belongs, without repeating it."""
+    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII) or (len(name) > 24 and not name.isupper()):
+        raise UsageError("api_key_name takes the name of an environment variable, such as MY_KEY, not a key.")
+    return name
+
+
+def public_url(url: str) -> str:
+    """A URL without the parts that may hold credentials."""
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url, flags=re.DOTALL)

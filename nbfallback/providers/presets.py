@@ -1,0 +1,149 @@
+"""The providers that are built in, as data."""
+
+from typing import Literal
+
+from nbfallback.messages import Value
+
+Protocol = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
+
+
+class Dialect(Value, frozen=True):
+    """How a Chat Completions server differs from the plainest one."""
+
+    limit_field: str = "max_tokens"
+    seed_field: str = "seed"
+    asks_for_usage: bool = True
+    """It takes `stream_options`. Mistral refuses the field, and reports usage anyway."""
+    schema: Literal["always", "without_tools", "never"] = "without_tools"
+    """When it takes a JSON schema. Most servers enforce one as a grammar, which leaves no way to call a tool."""
+    reasoning_field: Literal["reasoning_content", "reasoning_details"] | None = None
+    """Where it wants its own reasoning back."""
+    nested_effort: bool = False
+    """It takes `reasoning: {effort}` in place of `reasoning_effort`."""
+    mistral_history: bool = False
+    """Call ids have exactly nine characters, and a user turn can't follow a tool turn."""
+
+
+class Preset(Value, frozen=True):
+    protocol: Protocol
+    base_url: str | None
+    key_names: tuple[str, ...] = ()
+    """Environment variables that may hold the key. The first that is set wins."""
+    base_url_name: str | None = None
+    """The environment variable that replaces `base_url`."""
+    api_path: str = ""
+    """Added to a base URL that does not end with it, since users give both forms."""
+    key_header: str = "authorization"
+    local: bool = False
+    """It runs on the user's own hardware, so it needs no key and costs nothing."""
+    price_list: str | None = None
+    """The provider's id in genai-prices."""
+    dialect: Dialect = Dialect()
+    protocol_elsewhere: Protocol | None = None
+    """What it speaks when its base URL is overridden."""
+
+
+_OPENAI_DIALECT = Dialect(limit_field="max_completion_tokens", schema="always")
+
+
+def _openai(protocol: Protocol, elsewhere: Protocol | None = None) -> Preset:
+    return Preset(
+        protocol,
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        "OPENAI_BASE_URL",
+        price_list="openai",
+        dialect=_OPENAI_DIALECT,
+        protocol_elsewhere=elsewhere,
+    )
+
+
+PRESETS: dict[str, Preset] = {
+    "openai": _openai("openai-responses", elsewhere="openai-chat"),
+    "openai-chat": _openai("openai-chat"),
+    "openai-responses": _openai("openai-responses"),
+    "anthropic": Preset(
+        "anthropic",
+        "https://api.anthropic.com",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        "ANTHROPIC_BASE_URL",
+        key_header="x-api-key",
+        price_list="anthropic",
+    ),
+    "google": Preset(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        "GOOGLE_GEMINI_BASE_URL",
+        key_header="x-goog-api-key",
+        price_list="google",
+    ),
+    "mistral": Preset(
+        "openai-chat",
+        "https://api.mistral.ai",
+        ("MISTRAL_API_KEY",),
+        api_path="/v1",
+        price_list="mistral",
+        dialect=Dialect(seed_field="random_seed", asks_for_usage=False, mistral_history=True),
+    ),
+    "azure": Preset(
+        "openai-chat",
+        None,
+        ("AZURE_OPENAI_API_KEY",),
+        "AZURE_OPENAI_ENDPOINT",
+        api_path="/openai/v1",
+        key_header="api-key",
+        price_list="azure",
+        dialect=_OPENAI_DIALECT,
+    ),
+    "groq": Preset(
+        "openai-chat",
+        "https://api.groq.com",
+        ("GROQ_API_KEY",),
+        "GROQ_BASE_URL",
+        api_path="/openai/v1",
+        price_list="groq",
+        dialect=Dialect(schema="never"),  # only a few of its models take one
+    ),
+    "openrouter": Preset(
+        "openai-chat",
+        "https://openrouter.ai/api/v1",
+        ("OPENROUTER_API_KEY",),
+        price_list="openrouter",
+        dialect=Dialect(reasoning_field="reasoning_details", nested_effort=True),
+    ),
+    "deepseek": Preset(
+        "openai-chat",
+        "https://api.deepseek.com",
+        ("DEEPSEEK_API_KEY",),
+        price_list="deepseek",
+        dialect=Dialect(schema="never", reasoning_field="reasoning_content"),
+    ),
+    "ollama": Preset(
+        "openai-chat", "http://localhost:11434", ("OLLAMA_API_KEY",), "OLLAMA_BASE_URL", "/v1", local=True
+    ),
+    "llamacpp": Preset(
+        "openai-chat", "http://127.0.0.1:9931", ("LLAMACPP_API_KEY",), "LLAMACPP_BASE_URL", "/v1", local=True
+    ),
+    "vllm": Preset(
+        "openai-chat", "http://localhost:8000", ("VLLM_API_KEY",), "VLLM_BASE_URL", "/v1", local=True
+    ),
+}
+
+MODEL_FAMILIES = {
+    "gpt": "openai",
+    "o1": "openai",
+    "o3": "openai",
+    "o4": "openai",
+    "claude": "anthropic",
+    "gemini": "google",
+    "mistral": "mistral",
+    "ministral": "mistral",
+    "magistral": "mistral",
+    "codestral": "mistral",
+    "deepseek": "deepseek",
+    "llama": "ollama",
+    "qwen": "ollama",
+    "gemma": "ollama",
+}
+"""The likely provider of a model whose name starts so. It is only ever suggested, never assumed."""

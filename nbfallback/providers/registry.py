@@ -1,0 +1,190 @@
+"""Turns `provider/model` into a `Model`. A provider's code loads when it is first named."""
+
+import re
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any, get_args
+
+from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.messages import Json, Value
+from nbfallback.providers import keys
+from nbfallback.providers.model import Model
+from nbfallback.providers.presets import MODEL_FAMILIES, PRESETS, Preset, Protocol
+
+Factory = Callable[..., Model]
+
+
+def _simulator(
+    name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any
+) -> Model:
+    # By name, because the simulator sits above this layer.
+    model: Model = import_module("nbfallback.simulator.model").from_spec(name, **options)
+    return model
+
+
+_providers: dict[str, Preset | Factory] = {**PRESETS, "sim": _simulator}
+_BUILT_IN = frozenset(_providers)
+
+
+class ProviderInfo(Value, frozen=True):
+    name: str
+    protocol: str | None
+    """None for the simulator and for a registered factory."""
+    base_url: str | None
+    key_names: tuple[str, ...]
+    needs_key: bool
+    has_key: bool
+
+
+def resolve_model(
+    spec: str,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    api_key_name: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    settings: Json | None = None,
+    prices: Mapping[str, float] | None = None,
+    first_output_timeout: float = 120,
+    idle_timeout: float = 300,
+) -> Model:
+    """The model that `provider/model` or `provider:model` names. No key is needed until it is called.
+
+    Args:
+        base_url: Another endpoint. The provider's usual key is not sent there.
+        api_key: The key itself.
+        api_key_name: The environment variable that holds the key.
+        headers: More HTTP headers, for this model alone.
+        settings: `max_tokens`, `temperature`, `top_p`, `stop`, `seed` and `reasoning_effort`, which are
+            translated for each provider, and `extra_body`, which is merged into the request as it is.
+        prices: US dollars a million tokens: `input`, `output`, and optionally `cache_read`, `cache_write`.
+        first_output_timeout: Seconds to wait for the first text, reasoning or tool call.
+        idle_timeout: Seconds to wait for more output after that.
+    """
+    provider_name, name = split_spec(spec)
+    timeouts = {"first_output_timeout": first_output_timeout, "idle_timeout": idle_timeout}
+    for option, seconds in timeouts.items():
+        if not isinstance(seconds, int | float) or not seconds > 0:
+            raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
+    access = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
+    options: Json = {**access, **timeouts, "settings": settings, "prices": prices}
+    provider = _providers[provider_name]
+    if not isinstance(provider, Preset):
+        return provider(name, **options)
+    from nbfallback.providers.remote import RemoteModel
+
+    return RemoteModel(provider_name, name, provider, **options)
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """The provider and the model's name, which may hold more `/` and `:`."""
+    if not isinstance(spec, str) or not spec.strip():
+        raise UsageError(
+            "Name a model as provider/model, such as openai/gpt-4o, or sim/ok, which needs no key."
+        )
+    spec = spec.strip()
+    if "://" in spec:
+        raise UsageError(
+            "A URL is not a model. Name one as provider/model, and give the URL as its base URL."
+        )
+    provider, name = [*re.split("[/:]", spec, maxsplit=1), ""][:2]
+    if not is_provider(provider) and ("/" not in spec and (not name or _likely_provider(spec))):
+        likely = _likely_provider(spec)
+        hint = f" Did you mean '{likely}/{spec}'?" if likely else did_you_mean(spec, _providers)
+        raise UsageError(f"{spec!r} names no provider.{hint} Write a model as provider/model.")
+    provider = known_provider(provider)
+    if not name.strip():
+        raise UsageError(f"{spec!r} names a provider but no model. Write {provider}/MODEL.")
+    return provider, name.strip()
+
+
+def is_provider(name: str) -> bool:
+    return name.strip().lower() in _providers
+
+
+def known_provider(name: str) -> str:
+    """A provider's name as it is registered, or an error with the nearest one."""
+    if is_provider(name):
+        return name.strip().lower()
+    hint = did_you_mean(name, _providers) or did_you_mean(_likely_provider(name) or "", _providers)
+    raise UsageError(f"There is no provider {name!r}.{hint} Providers: {', '.join(_providers)}.")
+
+
+def _likely_provider(name: str) -> str | None:
+    return next((owner for start, owner in MODEL_FAMILIES.items() if name.lower().startswith(start)), None)
+
+
+def register_provider(
+    name: str,
+    factory: Factory | None = None,
+    *,
+    base_url: str | None = None,
+    protocol: Protocol = "openai-chat",
+    api_key_name: str | None = None,
+) -> None:
+    """Make `name/MODEL` a spec in this process, for your own endpoint or your own `Model`.
+
+    Args:
+        factory: Called with the model's name, and with those of `resolve_model`'s options that it takes.
+        base_url: In place of a factory, where the server is.
+        protocol: `openai-chat`, `openai-responses`, `anthropic` or `gemini`.
+        api_key_name: The environment variable that holds its key, if it needs one.
+    """
+    name = name.lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name):
+        raise UsageError(f"{name!r} can't name a provider. Use letters, digits, '_', '.' and '-'.")
+    if name in _BUILT_IN:
+        raise UsageError(f"{name!r} is built in. Choose another name, or give resolve_model a base_url.")
+    if (factory is None) == (base_url is None):
+        raise UsageError("Give register_provider either a base_url or a function that makes a Model.")
+    if factory is not None:
+        _providers[name] = _with_accepted_options(factory)
+        return
+    if protocol not in (protocols := get_args(Protocol)):
+        hint = did_you_mean(protocol, protocols)
+        raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(protocols)}.")
+    key_header = next(preset.key_header for preset in PRESETS.values() if preset.protocol == protocol)
+    key_names = (keys.variable_name(api_key_name),) if api_key_name else ()
+    _providers[name] = Preset(protocol, base_url, key_names, key_header=key_header)
+
+
+def _with_accepted_options(factory: Factory) -> Factory:
+    from inspect import signature
+
+    if not callable(factory):
+        raise UsageError("register_provider's second argument is a function. Give a URL as base_url=...")
+    parameters = signature(factory).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return factory
+    return lambda name, **options: factory(
+        name, **{key: options[key] for key in options if key in parameters}
+    )
+
+
+def list_providers() -> list[ProviderInfo]:
+    """Every provider, with the variables that may hold its key and whether one does."""
+    return [_describe(name, provider) for name, provider in _providers.items()]
+
+
+def _describe(name: str, provider: Preset | Factory) -> ProviderInfo:
+    if not isinstance(provider, Preset):
+        return ProviderInfo(name, None, None, (), needs_key=False, has_key=False)
+    return ProviderInfo(
+        name,
+        provider.protocol,
+        provider.base_url and keys.public_url(provider.base_url),
+        provider.key_names,
+        needs_key=bool(provider.key_names) and not provider.local,
+        has_key=keys.find(provider.key_names) is not None,
+    )
+
+
+def hold_key(provider: str, key: str | None) -> None:
+    """Use this key for a provider until the process ends. It is kept in memory only. None forgets it."""
+    provider = known_provider(provider)
+    key_names = _describe(provider, _providers[provider]).key_names
+    if not key_names:
+        raise UsageError(f"{provider} takes no key.")
+    if key is not None and not keys.is_sendable(key := keys.trim(key)):
+        raise UsageError("That is not a key: it is empty, or holds a space or a character outside ASCII.")
+    keys.hold(key_names[0], key)
