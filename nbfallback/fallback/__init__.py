@@ -1,0 +1,1 @@
+"""Falling back from one model to the next. Nothing here knows the journal."""
