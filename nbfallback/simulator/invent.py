@@ -1,0 +1,177 @@
+"""A value that fits a JSON Schema, made from what a prompt mentions. Of the keywords, `pattern` is ignored."""
+
+import math
+import re
+from collections import deque
+from datetime import date, timedelta
+from functools import cached_property
+from typing import Any
+from uuid import UUID
+from zlib import crc32
+
+from nbfallback.messages import Json
+
+_READ_CHARACTERS = 4000
+_SHALLOW = 4
+"""Below this depth only what the schema demands is filled in, which ends a recursive one."""
+_DEEPEST = 32
+_MOST_VALUES = 10_000
+
+_WORD = re.compile(r"[^\W_]+")
+_NUMBER = re.compile(r"(?<![\w.-])-?\d{1,15}(?:\.\d{1,15})?")
+_EMAIL = re.compile(r"\b[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+")
+_DATE = re.compile(r"\b\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])\b")
+_QUOTED_OR_WORD = re.compile(
+    r"""["“`]([^"”`\n]{1,80})["”`]|(?<!\w)'([^'\n]{1,80})'|([^\W\d_][\w-]+)|[.!?\n]"""
+)
+_PROSE = {"body", "comment", "content", "description", "explanation", "message", "note", "prompt", "query"}
+_PROSE |= {"question", "reason", "reasoning", "subject", "summary", "text", "title"}
+
+
+def words_in(text: str) -> list[str]:
+    return _WORD.findall(text[:_READ_CHARACTERS].lower())
+
+
+class Clues:
+    """The names and numbers in a prompt. Each is used once, in order."""
+
+    def __init__(self, prompt: str) -> None:
+        self.text = prompt[:_READ_CHARACTERS]
+        self.took_a_name = False
+        self._seed = crc32(prompt.encode())
+
+    @cached_property
+    def numbers(self) -> deque[float]:
+        return deque(map(float, _NUMBER.findall(_DATE.sub("", self.text))))
+
+    @cached_property
+    def names(self) -> deque[str]:
+        """Quoted phrases, and words with a capital that don't open a sentence."""
+        names, opening = [], True
+        for double, single, word in _QUOTED_OR_WORD.findall(_EMAIL.sub("it", self.text)):
+            if double or single or (word[:1].isupper() and not opening):
+                names.append(double or single or word)
+            opening = not (double or single or word)
+        return deque(dict.fromkeys(names))
+
+    def pick(self, path: str, choices: int) -> int:
+        # CRC is linear, so its low bits alone would make the fields of one answer move together.
+        return (crc32(path.encode(), self._seed) * 2654435761 >> 16) % choices
+
+
+def invent(schema: Json, clues: Clues) -> Any:
+    return _Inventor(schema, clues).value({"type": "object"} | schema if not schema else schema, (), 0)
+
+
+class _Inventor:
+    def __init__(self, root: Json, clues: Clues) -> None:
+        self._definitions = root.get("$defs") or root.get("definitions") or {}
+        self._root = root
+        self._clues = clues
+        self._room = _MOST_VALUES
+
+    def value(self, schema: Json | bool, path: tuple[str, ...], depth: int) -> Any:
+        self._room -= 1
+        if isinstance(schema, bool) or depth > _DEEPEST or self._room < 0:
+            return None
+        if "$ref" in schema:
+            return self.value(
+                self._definitions.get(schema["$ref"].split("/")[-1], self._root), path, depth + 1
+            )
+        if "const" in schema:
+            return schema["const"]
+        if schema.get("enum"):
+            return self._choice(schema["enum"], path)
+        if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+            wants_null = depth > _SHALLOW
+            best = min(options, key=lambda option: (option == {"type": "null"}) != wants_null)
+            return self.value(best, path, depth + 1)
+        kind = schema.get("type", "object" if "properties" in schema else "string")
+        match (kind if isinstance(kind, str) else kind[0]).lower():
+            case "object":
+                # An argument with a default is best left to it; an answer's fields are all worth seeing.
+                return {
+                    name: self.value(field, (*path, name), depth + 1)
+                    for name, field in schema.get("properties", {}).items()
+                    if name in schema.get("required", ())
+                }
+            case "array":
+                return self._array(schema, path, depth)
+            case "integer":
+                return int(self._number(schema, path, whole=True))
+            case "number":
+                return self._number(schema, path, whole=False)
+            case "boolean":
+                return bool(self._pick(path, 2))
+            case "string":
+                text = self._string(schema.get("format"), path)
+                return text.ljust(min(schema.get("minLength", 0), _MOST_VALUES), ".")[
+                    : schema.get("maxLength")
+                ]
+        return None
+
+    def _pick(self, path: tuple[str, ...], choices: int) -> int:
+        return self._clues.pick("/".join(path), choices)
+
+    def _choice(self, values: list[Any], path: tuple[str, ...]) -> Any:
+        """The value that the prompt mentions most. An instruction that lists them all favours none."""
+        said = f" {'  '.join(words_in(self._clues.text))} "
+        mentions = [said.count(f" {'  '.join(words_in(str(value)))} ") for value in values]
+        most = max(mentions)
+        favoured = [value for value, count in zip(values, mentions, strict=True) if count == most]
+        return favoured[self._pick(path, len(favoured))]
+
+    def _array(self, schema: Json, path: tuple[str, ...], depth: int) -> list[Any]:
+        items = schema.get("prefixItems")
+        if items is None:
+            count = max(schema.get("minItems", 0), min(2 * (depth <= _SHALLOW), schema.get("maxItems", 2)))
+            items = [schema.get("items", {})] * min(count, max(self._room, 0))
+        values = [self.value(item, (*path, str(at)), depth + 1) for at, item in enumerate(items)]
+        if "prefixItems" in schema or schema.get("minItems"):
+            return values
+        return [value for at, value in enumerate(values) if value not in values[:at]]
+
+    def _number(self, schema: Json, path: tuple[str, ...], *, whole: bool) -> float:
+        step = schema.get("multipleOf") or (1 if whole else 0.01)
+        low, high = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
+        above, below = schema.get("exclusiveMinimum", -math.inf), schema.get("exclusiveMaximum", math.inf)
+        numbers = self._clues.numbers
+        for said in numbers:
+            on_step = said % step == 0 or not (whole or "multipleOf" in schema)
+            if low <= said <= high and above < said < below and on_step:
+                numbers.remove(said)
+                return said
+        bottom, top = max(low, above), min(high, below)
+        span = 10 * step if whole or "multipleOf" in schema else 1
+        if bottom == -math.inf:
+            bottom = above = 0 if top > step else top - span
+        if top == math.inf:
+            top = bottom + span
+        steps = range(math.ceil(bottom / step) + (bottom == above), math.floor(top / step) + (top != below))
+        if not steps:
+            return float((bottom + top) / 2)
+        return float(round(steps[self._pick(path, 1000) % len(steps[:1000])] * step, 10))
+
+    def _string(self, form: str | None, path: tuple[str, ...]) -> str:
+        clues, field = self._clues, set(words_in(path[-1] if path else "text"))
+        if form in ("date", "date-time") or "date" in field:
+            found = _DATE.search(clues.text)
+            day = found[0] if found else str(date(2025, 1, 1) + timedelta(self._pick(path, 365)))
+            return f"{day}T12:00:00Z" if form == "date-time" else day
+        if form == "email" or field & {"email", "to", "recipient", "address"}:
+            if found := _EMAIL.search(clues.text):
+                return found[0]
+            if form == "email" or "email" in field:
+                return "someone@example.com"
+        fixed = {"time": "12:00:00", "duration": "PT1H", "uri": "https://example.com/", "ipv4": "192.0.2.1"}
+        if form in fixed:
+            return fixed[form]
+        if form and form.startswith("uuid"):
+            return str(UUID(int=self._pick(path, 2**32), version=4))
+        if field & _PROSE:
+            return " ".join(clues.text.split()[-12:])
+        if clues.names:
+            clues.took_a_name = True
+            return clues.names.popleft()
+        words = words_in(clues.text)
+        return words[-1] if words else "example"
