@@ -1,0 +1,239 @@
+"""The stored format: what a record can say, and the summary that is kept of each run.
+
+A record's entry is the whole truth. Its columns are derived from the entry, for filtering and summing.
+"""
+
+import hashlib
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from nbfallback.messages import Attempt, FinishReason, Message, OutputSpec, ToolSpec, Value
+
+Effect = Literal["read", "idempotent", "write"]
+Status = Literal["running", "done", "paused", "failed", "interrupted"]
+Reason = Literal["approval", "repeat", "doubt"]
+Decision = Literal["approve", "deny", "retry", "resolve", "reuse"]
+Outcome = Literal[
+    "ok",
+    "error",  # the tool raised, and nothing was done
+    "invalid",  # the call was cut off, or named no tool, or had bad arguments: it did not run
+    "denied",
+    "supplied",  # by the user
+    "reused",  # from the same call in another run
+]
+
+
+class CandidateInfo(Value, frozen=True):
+    """Digests only: endpoints and key names never come out of a journal."""
+
+    label: str
+    identity: str
+    settings: str
+
+
+class RequestEntry(Value, frozen=True, tag="request"):
+    prompt: Message
+    candidates: tuple[CandidateInfo, ...]
+    system: str | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    output: OutputSpec | None = None
+    sample: int = 1
+    parent_digest: str | None = None
+    parent_seq: int = 0
+    """How many of the parent's records are this run's history."""
+
+
+class OriginEntry(Value, frozen=True, tag="origin"):
+    """The records before this one were copied from the run in the summary's `origin`."""
+
+    reason: Literal["branch", "fork"]
+    step: int
+    tool: str | None = None
+    """The `read` tool whose result had changed."""
+
+
+class PinEntry(Value, frozen=True, tag="pin"):
+    model: str
+    reason: Literal["won", "repinned", "inherited"] = "won"
+
+
+class AttemptEntry(Value, frozen=True, tag="attempt"):
+    step: int
+    attempt: Attempt
+
+
+class ResponseEntry(Value, frozen=True, tag="response"):
+    step: int
+    model: str
+    message: Message
+    finish_reason: FinishReason = "stop"
+
+
+class RepairEntry(Value, frozen=True, tag="repair"):
+    """The step's answer did not fit the output schema; this is what the model is told."""
+
+    step: int
+    text: str
+
+
+class CallEntry(Value, frozen=True):
+    step: int
+    position: int
+    name: str
+
+
+class IntentEntry(CallEntry, frozen=True, tag="intent"):
+    effect: Effect
+    idempotency_key: str | None = None
+    fingerprint: str | None = None
+    """Of a `write`'s tool and arguments, to find the same call in other runs."""
+
+
+class FaultEntry(CallEntry, frozen=True, tag="fault"):
+    """The tool raised after its intent, so its effect may or may not have happened."""
+
+    error: str
+
+
+class QuestionEntry(CallEntry, frozen=True, tag="question"):
+    reason: Reason
+    earlier_run: str | None = None
+    earlier_at: float | None = None
+    earlier_result: str | None = None
+
+
+class DecisionEntry(CallEntry, frozen=True, tag="decision"):
+    question: str
+    """The key of the question, or of the intent that was in doubt."""
+    decision: Decision
+
+
+class ResultEntry(CallEntry, frozen=True, tag="result"):
+    content: str
+    outcome: Outcome = "ok"
+    effect: Effect | None = None
+    seconds: float | None = None
+
+
+Entry = (
+    RequestEntry
+    | OriginEntry
+    | PinEntry
+    | AttemptEntry
+    | ResponseEntry
+    | RepairEntry
+    | IntentEntry
+    | FaultEntry
+    | QuestionEntry
+    | DecisionEntry
+    | ResultEntry
+)
+
+
+class Record(NamedTuple):
+    seq: int
+    key: str
+    at: float
+    inherited: bool
+    entry: Entry
+
+
+class Header(msgspec.Struct, frozen=True):
+    """What a run's row says of it from the start."""
+
+    run_id: str
+    line: str
+    """The run that this one branched from by itself, however indirectly; else its own id."""
+    created_at: float
+    prompt: str
+    named: int = 0
+    sample: int = 1
+    parent: str | None = None
+    origin: str | None = None
+    batch: str | None = None
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What a run's row says of it now. It changes in the same transaction as the records."""
+
+    status: Status
+    updated_at: float
+    seq: int = 0
+    model: str | None = None
+    text: str | None = None
+    error: str | None = None
+    steps: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    wrote: int = 0
+    simulated: int = 0
+
+
+class Columns(NamedTuple):
+    kind: str
+    step: int | None = None
+    position: int | None = None
+    name: str | None = None
+    """The model, or the tool."""
+    outcome: str | None = None
+    effect: str | None = None
+    fingerprint: str | None = None
+    http_status: int | None = None
+    seconds: float | None = None
+    first_output: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+
+def columns_of(entry: Entry) -> Columns:
+    kind = kind_of(entry)
+    match entry:
+        case AttemptEntry(step, a):
+            tokens: tuple[int | None, int | None] = (
+                (a.usage.input_tokens, a.usage.output_tokens) if a.usage else (None, None)
+            )
+            timing = a.http_status, a.seconds, a.first_output
+            return Columns(kind, step, None, a.model, a.outcome, None, None, *timing, *tokens, a.cost)
+        case ResponseEntry(step, model):
+            return Columns(kind, step, None, model, entry.finish_reason)
+        case ResultEntry(step, position, name):
+            return Columns(kind, step, position, name, entry.outcome, entry.effect, seconds=entry.seconds)
+        case IntentEntry(step, position, name):
+            return Columns(kind, step, position, name, "begun", entry.effect, entry.fingerprint)
+        case FaultEntry(step, position, name):
+            return Columns(kind, step, position, name, "raised")
+        case QuestionEntry(step, position, name):
+            return Columns(kind, step, position, name, "waiting")
+        case DecisionEntry(step, position, name):
+            return Columns(kind, step, position, name, entry.decision)
+        case PinEntry(model, reason):
+            return Columns(kind, name=model, outcome=reason)
+        case RepairEntry(step) | OriginEntry(_, step):
+            return Columns(kind, step)
+    return Columns(kind)
+
+
+def kind_of(entry: Entry) -> str:
+    return str(entry.__struct_config__.tag)
+
+
+def key_stem(entry: Entry) -> str:
+    """A record's key. The second record of a run with the same stem gets `:2`, and so on."""
+    if isinstance(entry, CallEntry):
+        return f"step:{entry.step}:call:{entry.position}:{kind_of(entry)}"
+    if isinstance(entry, AttemptEntry | ResponseEntry | RepairEntry):
+        return f"step:{entry.step}:{kind_of(entry)}"
+    return "cfg:model" if isinstance(entry, PinEntry) else kind_of(entry)
+
+
+encode_entry = msgspec.json.Encoder().encode
+decode_entry = msgspec.json.Decoder(Entry).decode
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def digest(*values: Any) -> str:
+    """16 hex digits of the SHA-256 of canonical JSON. Run ids are made of these, so it can never change."""
+    return hashlib.sha256(_canonical(values)).hexdigest()[:16]
