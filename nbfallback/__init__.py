@@ -4,7 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nbfallback.public import *  # noqa: F403
+    from nbfallback.agent import Agent as Agent
+    from nbfallback.errors import *  # noqa: F403
+    from nbfallback.events import *  # noqa: F403
+    from nbfallback.fallback.chain import with_model_fallback as with_model_fallback
+    from nbfallback.fallback.policy import is_retryable as is_retryable
+    from nbfallback.history import Journal as Journal
+    from nbfallback.providers.model import Model as Model
+    from nbfallback.providers.model import ModelStream as ModelStream
+    from nbfallback.providers.registry import register_provider as register_provider
+    from nbfallback.providers.registry import resolve_model as resolve_model
+    from nbfallback.run import Run as Run
+    from nbfallback.runner.tools import tool as tool
 
 _HOMES = {
     "agent": ["Agent"],

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from nbfallback.errors import ModelError
 from nbfallback.messages import Attempt
 
-OUTAGES = frozenset(
-    {"rate_limit", "quota", "overloaded", "server", "timeout", "network", "incomplete", "malformed"}
-)
+OUTAGES = frozenset({"rate_limit", "quota", "overloaded", "server", "timeout", "network", "incomplete", "malformed"})
 FIRST_WAIT = 0.5
 LONGEST_BACKOFF = 8.0
 LONGEST_HINT = 60.0

@@ -73,7 +73,7 @@ class Relay:
         candidates: Iterable[Candidate],
         request: Request,
         observe: Callable[[AttemptStarted | AttemptEnded], None] = lambda event: None,
-        is_cooling: Callable[[str], bool] = lambda label: False,
+        is_cooling: Callable[[str], bool] | None = None,
     ) -> None:
         self._waiting = deque(candidates)
         self._request = request
@@ -108,7 +108,7 @@ class Relay:
 
     def _next_candidate(self) -> Candidate:
         # The last one is always tried: skipping it would turn a cool-down into a failure.
-        while len(self._waiting) > 1 and self._is_cooling(self._waiting[0].label):
+        while self._is_cooling and len(self._waiting) > 1 and self._is_cooling(self._waiting[0].label):
             skipped = self._waiting.popleft()
             simulated = is_simulated(skipped.model)
             self._end(Attempt(skipped.label, "skipped", time.time(), cost=0.0, simulated=simulated))

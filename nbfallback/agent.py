@@ -1,0 +1,209 @@
+"""The agent: models, tools and a journal, and the ways to run them."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from nbfallback.errors import UsageError
+from nbfallback.events import Event
+from nbfallback.fallback.chain import Models, as_chain
+from nbfallback.history import Journal, PathLike
+from nbfallback.messages import Request, well_formed
+from nbfallback.portal import block_on
+from nbfallback.run import Run, entry_point, perform
+from nbfallback.runner.identity import prompt_message, propose, require_same
+from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.live import recall, recorded_chain
+from nbfallback.runner.loop import Execution
+from nbfallback.runner.output import as_output
+from nbfallback.runner.setup import Host, Limits, Setup, ignore
+from nbfallback.runner.tools import toolbox
+from nbfallback.streams import AsyncRunStream, RunStream
+
+OnEvent = Callable[[Event], None]
+
+
+class Agent:
+    """Runs prompts durably.
+
+    Args:
+        model: A spec such as `openai/gpt-4o`, a model, or a list to fall back along. The default is
+            NBFALLBACK_MODEL. A follow-up inherits this, `tools` and `system` where they are None.
+        tools: Functions that the model may call; see `tool`.
+        system: The system prompt.
+        output: A pydantic model or dataclass that the answer must fit; see `Run.output`.
+        journal: A path, `":memory:"`, a PostgreSQL URL or a `Journal`.
+        retries: More rounds over the candidates after all have failed.
+        max_steps: Model responses that one run may have.
+        max_cost: US dollars after which a run, or a whole batch, makes no further request.
+        claim_ttl: Seconds after which a silent worker on another host loses its run.
+        replay_only: Answer from the journal or fail; never call a model.
+    """
+
+    def __init__(
+        self,
+        model: Models | None = None,
+        *,
+        tools: Iterable[Callable[..., Any]] | None = None,
+        system: str | None = None,
+        output: type | None = None,
+        journal: PathLike | Journal | None = None,
+        retries: int = 2,
+        max_steps: int = 50,
+        max_cost: float | None = None,
+        claim_ttl: float = 30,
+        replay_only: bool = False,
+    ) -> None:
+        if not isinstance(system, str | None):
+            raise UsageError(f"The system prompt is a string, not a {type(system).__name__}.")
+        self._chain = None if model is None else as_chain(model)
+        self._toolbox = None if tools is None else toolbox(tools)
+        self._system = system and well_formed(system)
+        self._output = None if output is None else as_output(output)
+        self._limits = Limits(retries, max_steps, max_cost, claim_ttl, replay_only)
+        self._has_own_journal = journal is not None
+        self.journal = Journal(journal)
+
+    def __repr__(self) -> str:
+        tools = f" with {', '.join(self._toolbox[0])}" if self._toolbox and self._toolbox[0] else ""
+        return f"<Agent {self._chain.spec if self._chain else 'with no model'}{tools}>"
+
+    def run(
+        self,
+        prompt: str,
+        *,
+        run_id: str | None = None,
+        sample: int = 1,
+        after: Run | str | None = None,
+        attach: Any = (),
+        on_event: OnEvent = ignore,
+    ) -> Run:
+        """Answer a prompt, from the journal if it has the answer, and from its last record if it has part.
+
+        Args:
+            prompt: Sent as it is.
+            run_id: A name for the run. Without one, the id is a digest of the request.
+            sample: Another number asks for another answer.
+            after: The run, or the id of the run, that this one follows up.
+            attach: Paths of images and text files, or matplotlib figures.
+            on_event: Called with each event, in the event loop's thread, so it must be quick.
+        """
+        return self._block(self._execution(prompt, run_id, sample, after, attach), on_event)
+
+    async def arun(
+        self,
+        prompt: str,
+        *,
+        run_id: str | None = None,
+        sample: int = 1,
+        after: Run | str | None = None,
+        attach: Any = (),
+        on_event: OnEvent = ignore,
+    ) -> Run:
+        """The async form of `run`. Sync tools run in worker threads."""
+        return await perform(self._execution(prompt, run_id, sample, after, attach), Host(on_event))
+
+    def stream(
+        self,
+        prompt: str,
+        *,
+        run_id: str | None = None,
+        sample: int = 1,
+        after: Run | str | None = None,
+        attach: Any = (),
+    ) -> RunStream:
+        """Like `run`, giving the events as they happen."""
+        return RunStream(self._execution(prompt, run_id, sample, after, attach))
+
+    def astream(
+        self,
+        prompt: str,
+        *,
+        run_id: str | None = None,
+        sample: int = 1,
+        after: Run | str | None = None,
+        attach: Any = (),
+    ) -> AsyncRunStream:
+        """The async form of `stream`."""
+        return AsyncRunStream(self._execution(prompt, run_id, sample, after, attach))
+
+    def resume(self, run: Run | str, *, on_event: OnEvent = ignore) -> Run:
+        """Continue a run from the journal, with no need for its prompt."""
+        return self._block(self._resumption(run), on_event)
+
+    async def aresume(self, run: Run | str, *, on_event: OnEvent = ignore) -> Run:
+        return await perform(self._resumption(run), Host(on_event))
+
+    def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
+        """The first request that `run` would send. Nothing is sent or written."""
+        ledger, _ = self._propose(prompt, None, 1, after, attach)
+        asked = ledger.state.request
+        earlier = (message for turn in ledger.earlier_turns() for message in turn.messages())
+        return Request((*earlier, asked.prompt), asked.system, asked.tools, asked.output)
+
+    @staticmethod
+    def _block(execution: Execution, on_event: OnEvent) -> Run:
+        return block_on(lambda task: perform(execution, Host(on_event, task.on_calling_thread)))
+
+    def _execution(
+        self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
+    ) -> Execution:
+        return Execution(*self._propose(prompt, run_id, sample, after, attach))
+
+    def _propose(
+        self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
+    ) -> tuple[Ledger, Setup]:
+        message = prompt_message(prompt, attach)
+        if after is None:
+            return propose(self.journal.store, self._setup, message, name=run_id, sample=sample), self._setup
+        parent, live = self._find(after)
+        if parent.id == run_id:
+            raise UsageError(f"Run {run_id!r} can't follow itself up. Give the follow-up another name.")
+        setup = self._inherit(parent, live)
+        return propose(parent.store, setup, message, name=run_id, sample=sample, parent=parent.state), setup
+
+    def _resumption(self, run: Run | str) -> Execution:
+        ledger, live = self._find(run)
+        setup = self._inherit(ledger, live)
+        if live and setup.output is None:
+            setup = replace(setup, output=live.output)
+        require_same(ledger.state, msgspec.structs.replace(ledger.state.request, **setup.request_fields))
+        return Execution(entry_point(ledger), setup)
+
+    def _find(self, run: Run | str) -> tuple[Ledger, Setup | None]:
+        """A run as it is now, and the setup that it had in this process."""
+        if not isinstance(run, Run | str):
+            raise UsageError(f"Give a Run or a run's id, not a {type(run).__name__}.")
+        if isinstance(run, str):
+            run = self.journal[run]
+            return run._ledger, run._setup
+        ledger = Ledger.load(self.journal.store if self._has_own_journal else run._ledger.store, run.id)
+        return ledger, run._setup or recall(ledger)
+
+    @cached_property
+    def _setup(self) -> Setup:
+        configured = os.environ.get("NBFALLBACK_MODEL", "").replace(",", " ").split()
+        if not (self._chain or configured):
+            raise UsageError(
+                "No model is named. Give one, as in Agent('openai/gpt-4o'), or set NBFALLBACK_MODEL. "
+                "'sim/ok' needs no key."
+            )
+        tools, undeclared = self._toolbox or ({}, ())
+        chain = self._chain or as_chain(configured)
+        return Setup(chain, tools, undeclared, self._system or None, self._output, self._limits)
+
+    def _inherit(self, source: Ledger, live: Setup | None) -> Setup:
+        recorded = source.state.request
+        if self._toolbox is None and live is None and recorded.tools:
+            raise UsageError(
+                f"Run {source.id!r} had the tools {', '.join(spec.name for spec in recorded.tools)}, and a journal "
+                "holds no code. Give the tools, or run its cell again first."
+            )
+        tools, undeclared = self._toolbox or ((live.tools, live.undeclared) if live else ({}, ()))
+        chain = self._chain or (live.chain if live else recorded_chain(source))
+        system = recorded.system if self._system is None else self._system or None
+        return Setup(chain, tools, undeclared, system, self._output, self._limits, live.repinned_to if live else None)

@@ -1,0 +1,158 @@
+"""The bridge from blocking code to the async core: one event loop in one thread, started on first use.
+
+The calling thread stays free for events and for sync tools, which expect the notebook's own thread.
+"""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from nbfallback.errors import UsageError
+
+T = TypeVar("T")
+UNWIND_SECONDS = 2.0
+POLL_SECONDS = 0.1
+"""A signal that another thread receives, and any on Windows, does not end a wait."""
+
+
+class _Portal(NamedTuple):
+    portal: BlockingPortal
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread
+    exits: ExitStack
+
+
+_current: _Portal | None = None
+_lock = threading.Lock()
+_parents_portals: list[_Portal | None] = []
+
+
+def _open() -> _Portal:
+    global _current
+    with _lock:
+        if _current is None or not _current.thread.is_alive():
+            exits = ExitStack()
+            portal = exits.enter_context(start_blocking_portal())
+            loop, thread = portal.call(lambda: (asyncio.get_running_loop(), threading.current_thread()))
+            _current = _Portal(portal, loop, thread, exits)
+            atexit.register(_close)  # now, so that it runs before the journals are closed
+        return _current
+
+
+def _close() -> None:
+    global _current
+    closing, _current = _current, None
+    if closing and closing.thread.is_alive():
+        closing.portal.call(closing.portal.stop, True)  # a plain exit would wait for background runs
+        closing.exits.close()
+
+
+def _start_afresh() -> None:
+    """A forked child has no portal thread. It keeps the parent's object, whose clean-up would wait for one."""
+    global _current, _lock
+    _parents_portals.append(_current)
+    _current, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
+
+
+class _Errand(NamedTuple):
+    work: Callable[[], Any]
+    done: "asyncio.Future[Any]"
+
+
+class Task(Generic[T]):
+    """A coroutine on the portal. Make it before the `try` that starts it: an interrupt can land anywhere."""
+
+    def __init__(self) -> None:
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._portal: _Portal | None = None
+        self._scope: anyio.CancelScope | None = None
+        self._cancelled = False
+        self._outcome: tuple[T] | BaseException | None = None
+        self._unwound = threading.Lock()
+        self._unwound.acquire()
+        self.send: Callable[[Any], None] = self._inbox.put
+        """Hand an item to the thread that reads `items()`."""
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> None:
+        portal = _open()
+        if threading.current_thread() is portal.thread:
+            raise UsageError("An async tool can't block on another run. Use `await agent.arun(...)`.")
+        self._portal = portal
+        portal.portal.start_task_soon(self._run, work)
+
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> None:
+        outcome: tuple[T] | BaseException = KeyboardInterrupt()
+        try:
+            with anyio.CancelScope() as self._scope:
+                if not self._cancelled:
+                    outcome = (await work(),)
+        except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+            outcome = error
+        finally:
+            self._outcome = outcome
+            self._unwound.release()
+            self._inbox.put(self)
+
+    async def on_calling_thread(self, work: Callable[[], Any]) -> Any:
+        errand = _Errand(work, asyncio.get_running_loop().create_future())
+        self._inbox.put(errand)
+        return await errand.done
+
+    def items(self) -> Iterator[Any]:
+        """What the coroutine sends, until it ends. Its errands are run on the way."""
+        while self._outcome is None or not self._inbox.empty():
+            try:
+                item = self._inbox.get(timeout=POLL_SECONDS)
+            except Empty:
+                continue
+            if type(item) is _Errand:
+                if not self._cancelled:
+                    item.done.get_loop().call_soon_threadsafe(_deliver, item.done, item.work())
+            elif item is not self:
+                yield item
+
+    def result(self) -> T:
+        for _ in self.items():
+            pass
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome[0]
+
+    def cancel(self, wait: bool = True) -> None:
+        """Stop the coroutine if it still runs, and wait a moment for it to close sockets and release claims."""
+        self._cancelled = True
+        if self._portal is None or self._outcome is not None:
+            return
+        with suppress(RuntimeError):  # the loop has closed
+            self._portal.loop.call_soon_threadsafe(lambda: self._scope.cancel() if self._scope else None)
+            if wait and self._scope and self._unwound.acquire(timeout=UNWIND_SECONDS):
+                self._unwound.release()
+
+
+def _deliver(future: "asyncio.Future[Any]", value: Any) -> None:
+    if not future.done():
+        future.set_result(value)
+
+
+def block_on(work: Callable[[Task[T]], Awaitable[T]]) -> T:
+    task: Task[T] = Task()
+    # The loop stays in a function of its own: on Python 3.11 and 3.12, an interrupt in a `while True` that
+    # directly opens a `try` can skip its `finally`.
+    try:
+        task.start(lambda: work(task))
+        return task.result()
+    finally:
+        task.cancel()

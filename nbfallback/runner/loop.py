@@ -1,0 +1,121 @@
+"""Taking a run as far as it can go: find it, recheck it, replay it or claim it, then step.
+
+A replay takes no claim and writes nothing, so it needs no key and works on a read-only journal.
+"""
+
+from collections.abc import Callable
+
+from nbfallback.errors import LimitError
+from nbfallback.events import RunStarted, TextDelta
+from nbfallback.journal.records import Entry
+from nbfallback.runner.calls import Caller
+from nbfallback.runner.decisions import decide, open_questions, paused
+from nbfallback.runner.identity import require_same
+from nbfallback.runner.ledger import Ledger, OvertakenError
+from nbfallback.runner.live import remember
+from nbfallback.runner.recheck import Rechecker
+from nbfallback.runner.setup import Host, Setup
+from nbfallback.runner.state import Call, State
+from nbfallback.runner.steps import Asker
+
+CLAIM_TRIES = 8
+
+
+async def amend(ledger: Ledger, entries: Callable[[State], list[Entry]], ttl: float) -> Ledger:
+    """Add to a run, or save a new one, without taking a step. `entries` sees the run as it is now."""
+    for tries_left in reversed(range(CLAIM_TRIES)):
+        current = Ledger.find(ledger.store, ledger.id) or ledger.anew()
+        added = entries(current.state)
+        if current.seen and not added:
+            break
+        try:
+            async with current.claimed(ttl):
+                await current.save(*added)
+            break
+        except OvertakenError:
+            if not tries_left:
+                raise
+    return current
+
+
+class Execution:
+    def __init__(self, proposed: Ledger, setup: Setup) -> None:
+        self._proposed, self.setup = proposed, setup
+        self._host: Host
+        self.ledger: Ledger | None = None
+        """The run that the request turned out to be, once that is in the journal."""
+        self.replayed = False
+        self.stale: list[Call] = []
+
+    async def run(self, host: Host) -> None:
+        self._host = host
+        rechecker = Rechecker(self.setup, self._host)
+        for tries_left in reversed(range(CLAIM_TRIES)):
+            try:
+                return await self._run(rechecker)
+            except OvertakenError:
+                self.ledger = None
+                if not tries_left:
+                    raise
+
+    async def _run(self, rechecker: Rechecker) -> None:
+        proposed = self._proposed
+        ledger = Ledger.find(proposed.store, proposed.id)
+        if ledger is None:
+            remember(proposed, self.setup, self._host.crew.batch)
+            return await self._advance(proposed.anew())
+        if ledger.state.request != proposed.state.request:
+            require_same(ledger.state, proposed.state.request)
+        remember(ledger, self.setup, self._host.crew.batch)
+        self.ledger = ledger
+        ledger.require_idle()
+        if not ledger.state.header.named:
+            ledger, self.stale = await rechecker.follow(ledger)
+        state = ledger.state
+        self.ledger = ledger if ledger.seen else None
+        if answer := state.answer:
+            self.replayed = True
+            self._host.emit(RunStarted(ledger.id, state.answered, True, answer.model))
+            if text := answer.message.text:
+                self._host.emit(TextDelta(text))
+        elif state.next_action() == "pause" and ledger.status == "paused" and not self._standing_answers(state):
+            raise paused(state)
+        else:
+            await self._advance(ledger)
+
+    async def _advance(self, ledger: Ledger) -> None:
+        state, limits = ledger.state, self.setup.limits
+        if limits.forbids_live_work:
+            why = "is unfinished" if ledger.seen else "is not in the journal"
+            cause = f"{state.origin.tool} now gives another result" if state.origin and not ledger.seen else None
+            raise LimitError(
+                f"Replay-only mode calls no model, and {cause or f'this request {why}'}. "
+                "Undo the change, import a journal that has the run, or turn replay-only off."
+            )
+        asker, caller = Asker(ledger, self.setup, self._host), Caller(ledger, self.setup, self._host)
+        if state.next_action() != "pause":
+            asker.check_ready()
+        recorded_steps = state.answered
+        async with ledger.claimed(limits.claim_ttl):
+            self.ledger = ledger
+            self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pin.model if state.pin else None))
+            while (action := state.next_action()) != "finish":
+                if action == "ask":
+                    await asker.ask()
+                elif action == "call":
+                    await caller.call_all()
+                elif answers := self._standing_answers(state):
+                    await ledger.save(*answers)
+                else:
+                    raise paused(state)
+
+    def _standing_answers(self, state: State) -> list[Entry]:
+        """One decision that covers a batch. It never stands in for an approval."""
+        decision = self._host.crew.on_repeat
+        return [
+            entry
+            for question in open_questions(state)
+            if question.reason == "repeat" and decision != "ask" and decision in question.choices
+            if decision == "reuse" or not self.setup.tools[question.tool].approval
+            for entry in decide(state, question, decision)
+        ]

@@ -1,0 +1,67 @@
+"""Running an unnamed run's `read` tools again, to find the run that fits today's data.
+
+- Reads are compared in order. At the first difference the run gives way to a branch, whose id comes from
+  the fresh result, so the same data always leads to the same run.
+- A line that has written never branches. Its run replays as it is, and is stale if a read now differs.
+"""
+
+from nbfallback.errors import ToolError
+from nbfallback.events import ToolEnded
+from nbfallback.journal.lineage import run_that_wrote
+from nbfallback.journal.records import ResultEntry, digest
+from nbfallback.runner.branches import branch
+from nbfallback.runner.invoke import invoke
+from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.setup import Host, Setup
+from nbfallback.runner.state import Call
+
+
+class Rechecker:
+    def __init__(self, setup: Setup, host: Host) -> None:
+        self._tools, self._host = setup.tools, host
+        self._fresh: dict[tuple[int, int, str, str], ResultEntry] = {}
+        """A branch shares calls with its source, and each is run only once."""
+
+    async def follow(self, ledger: Ledger) -> tuple[Ledger, list[Call]]:
+        """The run to go on with, and those of its reads that are stale."""
+        if not any(map(self._is_read, ledger.state.calls)):
+            return ledger, []
+        with ledger.store.driver.reading() as db:
+            wrote = run_that_wrote(db, ledger.state.header.line)
+        if wrote:
+            ledger = ledger if wrote == ledger.id else Ledger.load(ledger.store, wrote)
+            ledger.require_idle()
+            return ledger, [call for call in ledger.state.calls if await self._changed(ledger, call)]
+        while True:
+            ledger.require_idle()
+            for call in ledger.state.calls:
+                if fresh := await self._changed(ledger, call):
+                    ledger = branch(ledger, fresh)
+                    break
+            else:
+                return ledger, []
+
+    def _is_read(self, call: Call) -> bool:
+        """Both then and now: a tool that has since been declared a `write` must not run again."""
+        tool = self._tools.get(call.name)
+        return bool(call.result and call.result.effect == "read" and tool and tool.effect == "read")
+
+    async def _changed(self, ledger: Ledger, call: Call) -> ResultEntry | None:
+        if not (call.result and self._is_read(call)):
+            return None
+        key = (*call.address, call.arguments)
+        if key not in self._fresh:
+            self._fresh[key] = fresh = await self._read(ledger, call)
+            self._host.emit(ToolEnded(*call.address, fresh.outcome, fresh.content))
+        fresh = self._fresh[key]
+        return None if (fresh.outcome, fresh.content) == (call.result.outcome, call.result.content) else fresh
+
+    async def _read(self, ledger: Ledger, call: Call) -> ResultEntry:
+        tool = self._tools[call.name]
+        try:
+            arguments = tool.check(call.arguments)
+        except ToolError as error:
+            return ResultEntry(*call.address, str(error), "invalid", "read")
+        result = await invoke(tool, call, arguments, digest(ledger.id, call.address), self._host)
+        assert isinstance(result, ResultEntry)  # a read's exception is its result
+        return result

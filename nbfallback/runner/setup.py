@@ -1,0 +1,116 @@
+"""What a live process brings to a run. None of it ever comes out of a journal."""
+
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import anyio
+
+from nbfallback.errors import UsageError
+from nbfallback.events import Event
+from nbfallback.fallback.chain import Chain
+from nbfallback.journal.records import CandidateInfo, digest
+from nbfallback.messages import Attempt
+from nbfallback.providers.model import identity_of
+from nbfallback.runner.output import Output
+from nbfallback.runner.tools import Toolbox
+
+OnRepeat = Literal["ask", "approve", "reuse"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    retries: int = 2
+    max_steps: int = 50
+    max_cost: float | None = None
+    claim_ttl: float = 30
+    replay_only: bool = False
+
+    def __post_init__(self) -> None:
+        require_number("retries", self.retries, 0, whole=True)
+        require_number("max_steps", self.max_steps, 1, whole=True)
+        require_number("claim_ttl", self.claim_ttl, 0.01)
+        if self.max_cost is not None:
+            require_number("max_cost", self.max_cost, 0)
+
+    @property
+    def forbids_live_work(self) -> bool:
+        return self.replay_only or os.environ.get("NBFALLBACK_REPLAY_ONLY", "").lower() not in (
+            "",
+            "0",
+            "false",
+            "no",
+        )
+
+
+def require_number(name: str, value: Any, least: float, whole: bool = False) -> None:
+    if not (hasattr(value, "__index__" if whole else "__float__") and least <= value < 2**53):
+        raise UsageError(f"{name} is a {'whole ' * whole}number, {least} or more, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Setup:
+    chain: Chain
+    tools: Toolbox = field(default_factory=dict)
+    undeclared: tuple[str, ...] = ()
+    """The tools that were given as plain functions."""
+    system: str | None = None
+    output: Output | None = None
+    limits: Limits = field(default_factory=Limits)
+    repinned_to: Chain | None = None
+    """A model that `repin` named, which need not be a candidate."""
+
+    @cached_property
+    def request_fields(self) -> dict[str, Any]:
+        """Its share of a run's request record."""
+        return {
+            "candidates": self.candidates,
+            "system": self.system,
+            "tools": tuple(self.tools[name].spec for name in sorted(self.tools)),
+            "output": self.output.spec if self.output else None,
+        }
+
+    @cached_property
+    def candidates(self) -> tuple[CandidateInfo, ...]:
+        infos = []
+        for candidate in self.chain.candidates:
+            identity = identity_of(candidate.model)
+            settings = digest(identity.get("settings") or {})
+            infos.append(CandidateInfo(candidate.label, digest(identity, candidate.options), settings))
+        return tuple(infos)
+
+
+class Crew:
+    """What the rows of a batch share. This base is the crew of a run that is alone."""
+
+    batch: str | None = None
+    on_repeat: OnRepeat = "ask"
+
+    async def before_request(self) -> None:
+        """May wait, or stop the run by raising."""
+
+    def observe(self, attempt: Attempt) -> None:
+        pass
+
+    def is_cooling(self, label: str) -> bool:
+        return False
+
+
+async def in_worker_thread(work: Callable[[], Any]) -> Any:
+    # A limiter of its own: the shared one would hold a large batch to 40 tools at a time.
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+
+
+def ignore(event: Event) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a run's events go, and where its sync tools run."""
+
+    emit: Callable[[Event], None] = ignore
+    on_calling_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None
+    crew: Crew = field(default_factory=Crew)

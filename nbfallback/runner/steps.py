@@ -1,0 +1,160 @@
+"""One model step: limits, the pin, retries, and recording the response.
+
+The first response and the pin are added together, so no commit holds one without the other. This is the
+only retry layer.
+"""
+
+from contextlib import aclosing
+from functools import cached_property
+
+import anyio
+
+from nbfallback.errors import LimitError, ModelError, RunMismatchError
+from nbfallback.events import AttemptEnded, AttemptStarted, Pinned, RetryScheduled, StepStarted
+from nbfallback.fallback.chain import Chain
+from nbfallback.fallback.policy import is_retryable, retry_wait
+from nbfallback.fallback.relay import Relay
+from nbfallback.journal.records import AttemptEntry, PinEntry, RepairEntry, ResponseEntry
+from nbfallback.messages import Attempt, Message, Request, Response, Usage
+from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.setup import Host, Setup
+
+REPAIR_TURNS = 2
+
+
+def require_prices(chain: Chain) -> None:
+    for candidate in chain.candidates:
+        price = getattr(candidate.model, "price", None)
+        if price and price(Usage(1, 1)) is None:
+            raise unknown_price(candidate.label)
+
+
+def unknown_price(label: str) -> LimitError:
+    return LimitError(
+        f"max_cost can't be kept: the price of {label} is unknown. "
+        "Give it with `resolve_model(..., prices=...)`, or drop max_cost."
+    )
+
+
+class Asker:
+    def __init__(self, ledger: Ledger, setup: Setup, host: Host) -> None:
+        self._ledger, self._state, self._setup, self._host = ledger, ledger.state, setup, host
+        self._told = 0
+        """How many steps are in `_history`, which keeps its messages so that each is encoded once."""
+        self._repairs = 0
+
+    @cached_property
+    def _history(self) -> list[Message]:
+        earlier = (message for turn in self._ledger.earlier_turns() for message in turn.messages())
+        return [*earlier, self._state.request.prompt]
+
+    def _chain(self) -> Chain:
+        """The candidates that may still be tried."""
+        pin, setup = self._state.pin, self._setup
+        if pin is None:
+            return setup.chain
+        for chain in (setup.repinned_to, setup.chain):
+            if chain and pin.model in chain.labels:
+                return chain.only(pin.model)
+        raise RunMismatchError(
+            f"Run {self._ledger.id!r} is pinned to {pin.model}, which is not among its models "
+            f"({', '.join(setup.chain.labels)}). Put it back, or choose with `run.repin({setup.chain.labels[0]!r})`."
+        )
+
+    def check_ready(self) -> None:
+        chain = self._chain()
+        chain.check_ready()
+        if self._setup.limits.max_cost is not None:
+            require_prices(chain)
+
+    def _check_limits(self) -> None:
+        state, limits = self._state, self._setup.limits
+        if state.answered >= limits.max_steps:
+            raise LimitError(
+                f"Run {self._ledger.id!r} reached max_steps={limits.max_steps} with no answer. "
+                "Raise the limit and run it again: it continues from here."
+            )
+        if limits.max_cost is None:
+            return
+        if state.unpriced:
+            raise unknown_price(state.unpriced)
+        if state.known_cost >= limits.max_cost:
+            raise LimitError(
+                f"Run {self._ledger.id!r} has spent ${state.known_cost:.4g}, and max_cost is ${limits.max_cost:g}. "
+                "Raise the limit and run it again: it continues from here."
+            )
+
+    async def ask(self) -> None:
+        """Add the next step's response. It is saved by the commit that comes before its first tool."""
+        state, asked = self._state, self._state.request
+        for step in state.steps[self._told : state.answered]:
+            self._history.extend(step.messages())
+        self._told, number = state.answered, state.answered + 1
+        await self._ledger.save()
+        self._check_limits()
+        self._host.emit(StepStarted(number))
+        request = Request(tuple(self._history), asked.system, asked.tools, asked.output)
+        response = await self._respond(number, request)
+        output = None if response.tool_calls else self._setup.output
+        complaint = output and output.complaint(response.text)  # first: a user's validator may raise
+        self._ledger.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
+        if complaint:
+            text = f"That does not fit the schema: {complaint}. Reply with the corrected JSON alone."
+            self._ledger.add(RepairEntry(number, text))
+        if state.pin is None:
+            self._ledger.add(PinEntry(response.model))
+            self._host.emit(Pinned(response.model))
+        if complaint:
+            self._count_repair(response, complaint)
+
+    def _count_repair(self, response: Response, complaint: str) -> None:
+        self._repairs += 1
+        if self._repairs > REPAIR_TURNS:
+            message = f"After {REPAIR_TURNS} repair turns its answer still does not fit the schema: {complaint}."
+            error = ModelError(message, kind="invalid_output", model=response.model, partial_text=response.text)
+            error.attempts = response.attempts
+            raise error
+
+    async def _respond(self, number: int, request: Request) -> Response:
+        chain, host = self._chain(), self._host
+        attempts: list[Attempt] = []
+
+        def observe(event: AttemptStarted | AttemptEnded) -> None:
+            if isinstance(event, AttemptEnded):
+                attempts.append(event.attempt)
+                self._ledger.add(AttemptEntry(number, event.attempt))
+                host.crew.observe(event.attempt)
+                if event.attempt.outcome not in ("ok", "skipped"):
+                    self._ledger.save_soon()
+            host.emit(event)
+
+        retry = 0
+        while True:
+            await host.crew.before_request()
+            # A retry asks every candidate: a cool-down must not be what fails a row.
+            relay = Relay(chain.candidates, request, observe, None if retry else host.crew.is_cooling)
+            try:
+                async with aclosing(relay.reply()) as reply:
+                    async for item in reply:
+                        if type(item) is Response:
+                            return item
+                        host.emit(item)  # type: ignore[arg-type]
+            except ModelError as error:
+                if relay.committed or not is_retryable(error) or retry >= self._setup.limits.retries:
+                    raise self._explained(error, attempts, relay.committed) from error.__cause__
+            retry += 1
+            wait = retry_wait(retry, relay.attempts)
+            host.emit(RetryScheduled(wait, retry))
+            await anyio.sleep(wait)
+            self._check_limits()
+
+    def _explained(self, error: ModelError, attempts: list[Attempt], committed: bool) -> ModelError:
+        error.attempts = tuple(attempts)
+        if committed and is_retryable(error):
+            error.advice = "It broke off after its first output, so no other model took over. Run it again."
+        elif self._state.pin and is_retryable(error):
+            error.advice = (
+                f"The run is pinned to {self._state.pin.model}. Run it again later to continue, "
+                "or move it to another model with `run.repin(spec)`."
+            )
+        return error

@@ -1,0 +1,128 @@
+"""A run, to look at. `Run` adds what can be done with it."""
+
+import json
+from typing import Any, NamedTuple
+
+from nbfallback.errors import RunUnfinishedError
+from nbfallback.journal.records import Status
+from nbfallback.messages import Attempt, FinishReason, Usage
+from nbfallback.runner.decisions import Question, open_questions
+from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.output import Output, unfenced
+from nbfallback.runner.state import Call, State, Step
+
+
+class Visit(NamedTuple):
+    """How this process came by the run. None of it is in the journal."""
+
+    replayed: bool = False
+    stale: tuple[Call, ...] = ()
+    notice: str | None = None
+
+
+class RunView:
+    def __init__(self, ledger: Ledger, visit: Visit, output: Output | None = None) -> None:
+        self._ledger, self._visit, self._output = ledger, visit, output
+
+    @property
+    def state(self) -> State:
+        return self._ledger.state
+
+    @property
+    def id(self) -> str:
+        return self._ledger.id
+
+    @property
+    def status(self) -> Status:
+        """`done`, `paused`, `failed`, `interrupted` or `running`."""
+        return self._ledger.status
+
+    @property
+    def error(self) -> str | None:
+        return self._ledger.error
+
+    @property
+    def notice(self) -> str | None:
+        """What to do next, after a decision that could not be acted on here."""
+        return self._visit.notice
+
+    @property
+    def prompt(self) -> str:
+        return self.state.request.prompt.text
+
+    @property
+    def text(self) -> str:
+        """The answer. It raises for a run that has none, so that nothing stands in for one."""
+        answer = self.state.answer
+        if answer is None or self.status != "done":
+            advice = self.notice or (self.pending[0].advice if self.pending else "Run it again to continue.")
+            raise RunUnfinishedError(f"Run {self.id!r} is {self.status}, and has no answer yet. {advice}")
+        return answer.message.text
+
+    @property
+    def output(self) -> Any:
+        """The answer as the output type; as plain JSON if no agent holds the type; as text if there is none."""
+        if self._output:
+            return self._output.parse(self.text)
+        return json.loads(unfenced(self.text)) if self.state.request.output else self.text
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.state.answer.finish_reason if self.state.answer else None
+
+    @property
+    def model(self) -> str | None:
+        """The spec of the model that answered or, until then, of the one that the run is pinned to."""
+        source = self.state.answer or self.state.pin
+        return source.model if source else None
+
+    @property
+    def replayed(self) -> bool:
+        """The answer came from the journal, with no request."""
+        return self._visit.replayed
+
+    @property
+    def stale(self) -> bool:
+        """A `read` now gives another result, but the run has written, so it was not asked again."""
+        return bool(self._visit.stale)
+
+    @property
+    def stale_reads(self) -> tuple[Call, ...]:
+        return self._visit.stale
+
+    @property
+    def simulated(self) -> bool:
+        return self.state.simulated
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.total(attempt.usage for attempt in self.state.attempts)
+
+    @property
+    def cost(self) -> float | None:
+        """US dollars that this run has cost, once, whether or not it was just replayed. None if unknown."""
+        return self.state.cost
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Its own. Those that a branch inherited are in `steps`."""
+        return list(self.state.attempts)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self.state.steps)
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        return self.state.calls
+
+    @property
+    def pending(self) -> list[Question]:
+        """The calls that wait for a decision. A `write` that is running right now is not in doubt."""
+        return [] if self.status == "running" else open_questions(self.state)
+
+    def __repr__(self) -> str:
+        marks = [self.status, *["replayed"] * self.replayed, *["stale"] * self.stale]
+        marks += ["simulated"] * self.simulated
+        detail = f": {self.text!r:.80}" if self.status == "done" else f". {self.notice}" if self.notice else ""
+        return f"<Run {self.id} {', '.join(marks)}{f' by {self.model}' if self.model else ''}{detail}>"
