@@ -43,7 +43,7 @@ class Claim:
         run_id, epoch, owner = self._mine
 
         def write(db: Connection) -> bool:
-            store.driver.announce(store.token)
+            self._forget()  # in case its transaction is being tried again
             if run_id in store.held:
                 return False
             if seen is None and not insert_run(db, self._header, replace(progress, seq=0)):
@@ -66,7 +66,7 @@ class Claim:
             self._taken, store.held[run_id] = True, self._ttl
             return self._append(db, records, progress, owner) is None
 
-        return store.writer.submit(write)
+        return store.writer.submit(run_id, write)
 
     def append(
         self,
@@ -80,7 +80,7 @@ class Claim:
             found = unless(db) if unless else None
             return self._append(db, records, progress, self._store.owner) if found is None else found
 
-        return self._store.writer.submit(write)
+        return self._store.writer.submit(self._header.run_id, write)
 
     def release(self, records: Sequence[Record], progress: Progress) -> "asyncio.Future[None]":
         """Append the last records and let go, in one commit. Harmless if the claim was never taken."""
@@ -92,7 +92,7 @@ class Claim:
                 db.execute(sql, (progress.error, *self._mine))
             return refusal
 
-        return self._store.writer.submit(write, then=self._forget)
+        return self._store.writer.submit(self._header.run_id, write, then=self._forget)
 
     def _forget(self) -> None:
         if self._taken:
@@ -103,6 +103,7 @@ class Claim:
         self, db: Connection, records: Sequence[Record], progress: Progress, owner: str | None
     ) -> RunBusyError | None:
         run_id = self._header.run_id
+        self._store.driver.announce(self._store.token)  # the connection may be a new one
         if not db.execute(_ADVANCE, (*astuple(progress), owner, *self._mine, progress.seq - len(records))):
             return RunBusyError(
                 f"Run {run_id!r} was taken over or deleted by another worker, so this one's late write was "

@@ -7,7 +7,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from nbfallback.errors import JournalError
+
 Row = tuple[Any, ...]
+LOCK_WAIT = 30.0
+
+
+class DeadlockError(JournalError):
+    """The database undid the transaction to let another through. It can be tried again."""
 
 
 class Connection(Protocol):

@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 from nbfallback.errors import UsageError
 from nbfallback.journal.driver import Connection, Driver
 from nbfallback.journal.files import DEFAULT_PATH
+from nbfallback.journal.memory import MemoryDriver
 from nbfallback.journal.rows import Stored, read_run
-from nbfallback.journal.sqlite import FileDriver, MemoryDriver
+from nbfallback.journal.sqlite import FileDriver
 from nbfallback.journal.writer import Writer
 
 MEMORY = ":memory:"
@@ -62,13 +63,14 @@ class Store:
         return live
 
     def _pulse(self) -> float | None:
-        return min(self.held.copy().values()) / 3 if self.held else None
+        ttls = list(self.held.values())
+        return min(ttls) / 3 if ttls else None
 
     def _heartbeat(self, db: Connection) -> None:
         self.driver.announce(self.token)
         db.execute_many(
             f"UPDATE runs SET claim_until = {self.driver.now} + ? WHERE run_id = ? AND owner = ?",
-            [(ttl, run_id, self.owner) for run_id, ttl in self.held.copy().items()],
+            [(ttl, run_id, self.owner) for run_id, ttl in sorted(self.held.items())],
         )
 
 

@@ -28,12 +28,12 @@ class Rechecker:
             return ledger, []
         with ledger.store.driver.reading() as db:
             wrote = run_that_wrote(db, ledger.state.header.line)
-        if wrote:
-            ledger = ledger if wrote == ledger.id else Ledger.load(ledger.store, wrote)
-            ledger.require_idle()
-            return ledger, [call for call in ledger.state.calls if await self._changed(ledger, call)]
+        if wrote and wrote != ledger.id:
+            ledger = Ledger.load(ledger.store, wrote)
         while True:
             ledger.require_idle()
+            if wrote or ledger.state.wrote:
+                return ledger, [call for call in ledger.state.calls if await self._changed(ledger, call)]
             for call in ledger.state.calls:
                 if fresh := await self._changed(ledger, call):
                     ledger = branch(ledger, fresh)
