@@ -59,9 +59,7 @@ class Fault(Value, frozen=True):
         else:
             status = int(self.name)
             kind, message = kind_of_status(status), f"{_PHRASES.get(status, 'Error')}."
-        return ModelError(
-            f"{label}: {message}", kind=kind, http_status=status, retry_after=self.retry_after, **fields
-        )
+        return ModelError(f"{label}: {message}", kind=kind, http_status=status, retry_after=self.retry_after, **fields)
 
 
 def fail(

@@ -17,7 +17,8 @@ def improvise(conversation: Conversation) -> list[Text] | list[ToolCall]:
         return [call for tool in _relevant(request.tools, prompt) for call in _calls(tool, prompt)]
     if request.output:
         results = [result.content for _, result in conversation.exchanges]
-        return [Text(_json(invent(request.output.schema, Clues("\n".join([*results, prompt])))))]
+        clues = Clues("\n".join([*results, prompt]))
+        return [Text(_json(invent(request.output.schema, clues, optional=True)))]
     answer = f"This is a **simulated** answer to “{_shorten(prompt, 120)}”"
     if not conversation.exchanges:
         return [Text(f"{answer}\n\nA real model would reply here, streaming word by word in the same way.")]
@@ -34,9 +35,10 @@ def _relevant(tools: tuple[ToolSpec, ...], prompt: str) -> list[ToolSpec]:
 def _calls(tool: ToolSpec, prompt: str) -> list[ToolCall]:
     """One call; or, where a tool takes just a name and the prompt holds several, a call for each."""
     clues = Clues(prompt)
-    calls = [invent(tool.parameters, clues)]
-    while len(calls[0]) == 1 and clues.took_a_name and clues.names and len(calls) < _MOST_PARALLEL_CALLS:
-        calls.append(invent(tool.parameters, clues))
+    calls = [invent(tool.parameters, clues, optional=False)]
+    takes_a_name = clues.took_a_name and len(tool.parameters.get("required", ())) == 1
+    while takes_a_name and clues.names and len(calls) < _MOST_PARALLEL_CALLS:
+        calls.append(invent(tool.parameters, clues, optional=False))
     return [ToolCall("", tool.name, _json(arguments)) for arguments in calls]
 
 

@@ -61,9 +61,7 @@ class InjectedModel:
             timeout = "idle_timeout" if sent else "first_output_timeout"
             await anyio.sleep(patience(timeout, getattr(self.model, timeout, None)))
         cost = None if self._position and not self.simulated else 0.0
-        error = self.fault.error(
-            "Injected fault", model=self.spec, partial_text=text, cost=cost, injected=True
-        )
+        error = self.fault.error("Injected fault", model=self.spec, partial_text=text, cost=cost, injected=True)
         error.advice = "Remove the injected fault, or add a fallback model."
         return error
 
@@ -76,7 +74,5 @@ def inject(model: str | Model, fault: str | int | Fault, /, **options: Any) -> I
 
         model = resolve_model(model)
     if not isinstance(model, Model):
-        raise UsageError(
-            f"A fault goes over one model or spec, not {type(model).__name__}. Inject each alone."
-        )
+        raise UsageError(f"A fault goes over one model or spec, not {type(model).__name__}. Inject each alone.")
     return InjectedModel(model, fault)

@@ -1,4 +1,4 @@
-"""A value that fits a JSON Schema, made from what a prompt mentions. Of the keywords, `pattern` is ignored."""
+"""A value that fits a JSON Schema, made from what a prompt mentions. `pattern` is ignored."""
 
 import math
 import re
@@ -12,18 +12,17 @@ from zlib import crc32
 from nbfallback.messages import Json
 
 _READ_CHARACTERS = 4000
-_SHALLOW = 4
+_SHALLOW = 3
 """Below this depth only what the schema demands is filled in, which ends a recursive one."""
 _DEEPEST = 32
 _MOST_VALUES = 10_000
+_MOST_ITEMS = 1000
 
 _WORD = re.compile(r"[^\W_]+")
 _NUMBER = re.compile(r"(?<![\w.-])-?\d{1,15}(?:\.\d{1,15})?")
 _EMAIL = re.compile(r"\b[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+")
 _DATE = re.compile(r"\b\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])\b")
-_QUOTED_OR_WORD = re.compile(
-    r"""["“`]([^"”`\n]{1,80})["”`]|(?<!\w)'([^'\n]{1,80})'|([^\W\d_][\w-]+)|[.!?\n]"""
-)
+_QUOTED_OR_WORD = re.compile(r"""["“`]([^"”`\n]{1,80})["”`]|(?<!\w)'([^'\n]{1,80})'|([^\W\d_][\w-]+)|[.!?\n]""")
 _PROSE = {"body", "comment", "content", "description", "explanation", "message", "note", "prompt", "query"}
 _PROSE |= {"question", "reason", "reasoning", "subject", "summary", "text", "title"}
 
@@ -36,7 +35,8 @@ class Clues:
     """The names and numbers in a prompt. Each is used once, in order."""
 
     def __init__(self, prompt: str) -> None:
-        self.text = prompt[:_READ_CHARACTERS]
+        half = _READ_CHARACTERS // 2
+        self.text = prompt if len(prompt) <= _READ_CHARACTERS else f"{prompt[:half]} {prompt[1 - half :]}"
         self.took_a_name = False
         self._seed = crc32(prompt.encode())
 
@@ -46,11 +46,18 @@ class Clues:
 
     @cached_property
     def names(self) -> deque[str]:
-        """Quoted phrases, and words with a capital that don't open a sentence."""
-        names, opening = [], True
-        for double, single, word in _QUOTED_OR_WORD.findall(_EMAIL.sub("it", self.text)):
-            if double or single or (word[:1].isupper() and not opening):
-                names.append(double or single or word)
+        """Quoted phrases, and runs of capitalised words that don't open a sentence."""
+        text = _EMAIL.sub("it", self.text)
+        names: list[str] = []
+        opening, name_ended_at = True, -2
+        for found in _QUOTED_OR_WORD.finditer(text):
+            double, single, word = found.groups("")
+            if double or single:
+                names.append(double or single)
+            elif word[:1].isupper() and not opening:
+                continues = found.start() == name_ended_at + 1 and text[name_ended_at] == " "
+                names.append(f"{names.pop()} {word}" if continues else word)
+                name_ended_at = found.end()
             opening = not (double or single or word)
         return deque(dict.fromkeys(names))
 
@@ -59,12 +66,14 @@ class Clues:
         return (crc32(path.encode(), self._seed) * 2654435761 >> 16) % choices
 
 
-def invent(schema: Json, clues: Clues) -> Any:
-    return _Inventor(schema, clues).value({"type": "object"} | schema if not schema else schema, (), 0)
+def invent(schema: Json, clues: Clues, *, optional: bool) -> Any:
+    """`optional` fills in the properties that are not required, too."""
+    return _Inventor(schema, clues, optional).value(schema or {"type": "object"}, (), 0)
 
 
 class _Inventor:
-    def __init__(self, root: Json, clues: Clues) -> None:
+    def __init__(self, root: Json, clues: Clues, optional: bool) -> None:
+        self._optional = optional
         self._definitions = root.get("$defs") or root.get("definitions") or {}
         self._root = root
         self._clues = clues
@@ -75,25 +84,22 @@ class _Inventor:
         if isinstance(schema, bool) or depth > _DEEPEST or self._room < 0:
             return None
         if "$ref" in schema:
-            return self.value(
-                self._definitions.get(schema["$ref"].split("/")[-1], self._root), path, depth + 1
-            )
+            return self.value(self._definitions.get(schema["$ref"].split("/")[-1], self._root), path, depth + 1)
         if "const" in schema:
             return schema["const"]
         if schema.get("enum"):
             return self._choice(schema["enum"], path)
         if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-            wants_null = depth > _SHALLOW
+            wants_null = len(path) > _SHALLOW
             best = min(options, key=lambda option: (option == {"type": "null"}) != wants_null)
             return self.value(best, path, depth + 1)
         kind = schema.get("type", "object" if "properties" in schema else "string")
         match (kind if isinstance(kind, str) else kind[0]).lower():
             case "object":
-                # An argument with a default is best left to it; an answer's fields are all worth seeing.
                 return {
                     name: self.value(field, (*path, name), depth + 1)
                     for name, field in schema.get("properties", {}).items()
-                    if name in schema.get("required", ())
+                    if name in schema.get("required", ()) or (self._optional and len(path) < _SHALLOW)
                 }
             case "array":
                 return self._array(schema, path, depth)
@@ -105,9 +111,7 @@ class _Inventor:
                 return bool(self._pick(path, 2))
             case "string":
                 text = self._string(schema.get("format"), path)
-                return text.ljust(min(schema.get("minLength", 0), _MOST_VALUES), ".")[
-                    : schema.get("maxLength")
-                ]
+                return text.ljust(min(schema.get("minLength", 0), _MOST_VALUES), ".")[: schema.get("maxLength")]
         return None
 
     def _pick(self, path: tuple[str, ...], choices: int) -> int:
@@ -115,21 +119,27 @@ class _Inventor:
 
     def _choice(self, values: list[Any], path: tuple[str, ...]) -> Any:
         """The value that the prompt mentions most. An instruction that lists them all favours none."""
+        # Two spaces between words, so that a word said twice running counts twice.
         said = f" {'  '.join(words_in(self._clues.text))} "
-        mentions = [said.count(f" {'  '.join(words_in(str(value)))} ") for value in values]
+        phrases = ["  ".join(words_in(str(value))) for value in values]
+        mentions = [said.count(f" {phrase} ") if phrase else 0 for phrase in phrases]
         most = max(mentions)
         favoured = [value for value, count in zip(values, mentions, strict=True) if count == most]
         return favoured[self._pick(path, len(favoured))]
 
     def _array(self, schema: Json, path: tuple[str, ...], depth: int) -> list[Any]:
-        items = schema.get("prefixItems")
-        if items is None:
-            count = max(schema.get("minItems", 0), min(2 * (depth <= _SHALLOW), schema.get("maxItems", 2)))
-            items = [schema.get("items", {})] * min(count, max(self._room, 0))
-        values = [self.value(item, (*path, str(at)), depth + 1) for at, item in enumerate(items)]
-        if "prefixItems" in schema or schema.get("minItems"):
-            return values
-        return [value for at, value in enumerate(values) if value not in values[:at]]
+        if "prefixItems" in schema:
+            return [self.value(item, (*path, str(at)), depth + 1) for at, item in enumerate(schema["prefixItems"])]
+        least = min(schema.get("minItems", 0), _MOST_ITEMS)
+        wanted = max(least, min(2 if len(path) <= _SHALLOW else 0, schema.get("maxItems", 2)))
+        values: list[Any] = []
+        for at in range(wanted + 10 * least):
+            if len(values) >= (wanted if at < wanted else least):
+                break
+            value = self.value(schema.get("items", {}), (*path, str(at)), depth + 1)
+            if value not in values:
+                values.append(value)
+        return values + values[:1] * (least - len(values))
 
     def _number(self, schema: Json, path: tuple[str, ...], *, whole: bool) -> float:
         step = schema.get("multipleOf") or (1 if whole else 0.01)
@@ -174,4 +184,6 @@ class _Inventor:
             clues.took_a_name = True
             return clues.names.popleft()
         words = words_in(clues.text)
+        if path and path[-1].isdigit() and words:
+            return words[self._pick(path, len(words))]
         return words[-1] if words else "example"

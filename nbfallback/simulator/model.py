@@ -1,44 +1,36 @@
 """The simulated model, which is both the `sim/` provider and the voice of the loopback server."""
 
 import math
-import re
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 import anyio
 import msgspec
 from anyio.lowlevel import checkpoint
 
 from nbfallback.errors import UsageError, did_you_mean
-from nbfallback.events import ReasoningDelta, TextDelta, ToolCallDelta
+from nbfallback.events import TextDelta
 from nbfallback.messages import (
     FinishReason,
-    Image,
     Json,
     Message,
-    Part,
-    Reasoning,
     Request,
     Response,
-    Text,
-    ToolCall,
-    ToolResult,
     Usage,
     as_request,
 )
 from nbfallback.providers.model import ModelStream, Reply
 from nbfallback.simulator.faults import FAULT_NAMES, FAULT_OPTIONS, Fault, Tries, fail, is_fault, patience
 from nbfallback.simulator.options import number, split_options
-from nbfallback.simulator.script import Said, Script, Scripted, think
-
-Delta = TextDelta | ReasoningDelta | ToolCallDelta
+from nbfallback.simulator.script import Script, Scripted, think
+from nbfallback.simulator.speech import Delta, compose, usage_of
 
 KEPT_REQUESTS = 100
 _GLANCE = 0.02
 """Seconds between looks at the model's health while it waits."""
-_PIECE = re.compile(r"\s*\S{1,24}|\s+")
 _HEALTHY = ("ok", "fine")
 _PRESETS: dict[str, Json] = {
     "ok": {},
@@ -48,6 +40,20 @@ _PRESETS: dict[str, Json] = {
     "length": {"finish_reason": "length"},
     "filtered": {"finish_reason": "filtered"},
 }
+NAMES = (*_PRESETS, *FAULT_NAMES)
+
+
+@dataclass(slots=True)
+class _Course:
+    """What is in store for one answer, as of the health that it last saw."""
+
+    request: Request
+    pieces: int
+    health: Fault | None
+    fault: Fault | None = None
+
+    def due(self, sent: int) -> Fault | None:
+        return self.fault if self.fault and sent >= min(self.fault.position(self.pieces // 2), self.pieces) else None
 
 
 class SimulatedModel:
@@ -70,6 +76,9 @@ class SimulatedModel:
         first_output_timeout: float | None = 120,
         idle_timeout: float | None = 300,
     ) -> None:
+        if finish_reason and finish_reason not in (reasons := get_args(FinishReason)):
+            hint = did_you_mean(finish_reason, reasons)
+            raise UsageError(f"There is no finish reason {finish_reason!r}.{hint} Use: {', '.join(reasons)}.")
         self.name = name.removeprefix("sim/")
         self.spec = f"sim/{self.name}"
         self.request_count = 0
@@ -126,7 +135,7 @@ class SimulatedModel:
         async with aclosing(self.perform(request, self._max_tokens, timed=True)) as performance:
             async for item in performance:
                 if isinstance(item, Fault):
-                    usage = _usage(request, said) if said else None
+                    usage = usage_of(request, said) if said else None
                     raise item.error(
                         model=self.spec,
                         partial_text="".join(delta.text for delta in said if isinstance(delta, TextDelta)),
@@ -147,36 +156,39 @@ class SimulatedModel:
         self.request_count += 1
         self.requests.append(request)
         turn = self._script.reply_to(request)
-        parts, deltas, finish_reason = _compose(self._opening + turn.parts, max_tokens, self._finish_reason)
-        health = self.fault
-        fault = self._tries.draw(request, (health, *turn.faults) if health else turn.faults)
+        parts, deltas, finish_reason = compose(self._opening + turn.parts, max_tokens, self._finish_reason)
+        course = _Course(request, len(deltas), self.fault)
+        course.fault = self._tries.draw(request, (self.fault, *turn.faults) if self.fault else turn.faults)
         await checkpoint()
         for sent in range(len(deltas) + 1):
-            if fault or self.fault is not health or (self.pace if sent else self.latency):
-                began = anyio.current_time()
-                while True:
-                    if self.fault is not health:
-                        health = self.fault
-                        fault = self._tries.draw(request, (health,) if health else ())
-                    due = fault and sent >= min(fault.position(len(deltas) // 2), len(deltas))
-                    silent = bool(due and fault and fault.silent)
-                    delay = math.inf if silent else self.pace if sent else self.latency
-                    deadline = self._deadline(sent, silent) if timed else math.inf
-                    left = min(delay, deadline) - (anyio.current_time() - began)
-                    if left <= 0:
-                        break
-                    await anyio.sleep(min(left, _GLANCE))
-                if deadline < delay:
-                    yield Fault("freeze" if sent else "stall")
-                    return
-                if fault and due:
-                    yield fault
-                    return
+            smooth = not (course.fault or self.fault is not course.health or self._delay(sent))
+            if not smooth and (fault := await self._wait(course, sent, timed)):
+                yield fault
+                return
             if sent < len(deltas):
                 yield deltas[sent]
-        usage = _usage(request, deltas)
+        usage = usage_of(request, deltas)
         message = Message("assistant", parts, self.spec)
         yield Response(message, finish_reason, self.spec, self.name, usage, self.price(usage))
+
+    async def _wait(self, course: _Course, sent: int, timed: bool) -> Fault | None:
+        """Pause before the next piece, heeding any change of health. Returns the fault that strikes here."""
+        began = anyio.current_time()
+        while True:
+            if self.fault is not course.health:
+                course.health = self.fault
+                course.fault = self._tries.draw(course.request, (self.fault,) if self.fault else ())
+            fault = course.due(sent)
+            silent = fault is not None and fault.silent
+            delay = math.inf if silent else self._delay(sent)
+            deadline = self._deadline(sent, silent) if timed else math.inf
+            left = began + min(delay, deadline) - anyio.current_time()
+            if left <= 0:
+                return Fault("freeze" if sent else "stall") if deadline < delay else fault
+            await anyio.sleep(min(left, _GLANCE))
+
+    def _delay(self, sent: int) -> float:
+        return self.pace if sent else self.latency
 
     def _deadline(self, sent: int, silent: bool) -> float:
         timeout = "idle_timeout" if sent else "first_output_timeout"
@@ -198,8 +210,8 @@ def simulate(
     """A model, with the spec `sim/<name>`, that gives these replies to the steps of a run, in order.
 
     Args:
-        replies: Each is text, a dict (said as JSON), `call(...)`, `think(...)`, a list of those, or a function
-            of the `Request` that returns one. `fail(...)` breaks the reply that it is in or comes before.
+        replies: Each is text, a dict (said as JSON), `call(...)`, `think(...)`, a list of those, or a
+            function of the `Request` that returns one. `fail(...)` breaks the reply that holds or follows it.
             Text and arguments can quote `{prompt}`, `{result}`, `{results}` and `{name_of_a_tool}`.
         fault: Breaks every reply, until `model.set("ok")`.
         latency: Seconds before the first output.
@@ -220,85 +232,19 @@ def simulate(
     )
 
 
-def from_spec(name: str, *, prices: Any = None, **config: Any) -> SimulatedModel:
+def from_spec(name: str, *, called: str | None = None, prices: Any = None, **config: Any) -> SimulatedModel:
     """The model for `sim/<name>`, such as `ok`, `429:rate=0.3` or `ok:backup:latency=1`."""
     behaviour, options = split_options(name, ("latency", "pace", "price", *FAULT_OPTIONS))
     of_fault = {option: options.pop(option) for option in FAULT_OPTIONS if option in options}
     if is_fault(behaviour):
-        return SimulatedModel(name=name, fault=fail(behaviour, **of_fault), **options, **config)
+        return SimulatedModel(name=called or name, fault=fail(behaviour, **of_fault), **options, **config)
     if behaviour not in _PRESETS:
-        names = [*_PRESETS, *FAULT_NAMES]
-        near = did_you_mean(behaviour, [*names, "401", "429", "503"]).replace(" '", " 'sim/")
+        near = did_you_mean(behaviour, [*NAMES, "401", "429", "503"]).replace(" '", " 'sim/")
         raise UsageError(
             f"There is no simulated model {name!r}.{near} "
-            f"Use an HTTP status from 400 to 599, or one of: {', '.join(names)}."
+            f"Use an HTTP status from 400 to 599, or one of: {', '.join(NAMES)}."
         )
     if of_fault:
         option = next(iter(of_fault))
         raise UsageError(f"`{option}` belongs to a fault, as in sim/429:{option}={of_fault[option]:g}.")
-    return SimulatedModel(name=name, **(_PRESETS[behaviour] | options), **config)
-
-
-def _compose(
-    parts: Sequence[Said], max_tokens: int | None, ending: FinishReason | None
-) -> tuple[tuple[Said, ...], list[Delta], FinishReason]:
-    """What gets said within the limit, as parts and as deltas of about a token each, and why it ends."""
-    if ending == "filtered":
-        return (), [], ending
-    pieces = list(_pieces(parts))
-    total = sum(map(len, pieces))
-    room = min(max_tokens or total, max(1, total // 2) if ending == "length" else total)
-    said: list[Said] = []
-    deltas: list[Delta] = []
-    for part, whole in zip(parts, pieces, strict=True):
-        kept = whole[: room - len(deltas)]
-        deltas += kept
-        if kept:
-            said.append(part if len(kept) == len(whole) else _cut(part, kept))
-    calls = [part for part in said if isinstance(part, ToolCall)]
-    if room < total or any(call.cut_off for call in calls):
-        ending = "length"
-    return tuple(said), deltas, ending or ("tool_calls" if calls else "stop")
-
-
-def _pieces(parts: Sequence[Said]) -> Iterator[list[Delta]]:
-    position = 0
-    for part in parts:
-        if isinstance(part, ToolCall):
-            rest = [ToolCallDelta(position, arguments=piece) for piece in _PIECE.findall(part.arguments)]
-            yield [ToolCallDelta(position, part.name), *rest]
-            position += 1
-        else:
-            yield list(
-                map(TextDelta if isinstance(part, Text) else ReasoningDelta, _PIECE.findall(part.text))
-            )
-
-
-def _cut(part: Said, kept: list[Delta]) -> Said:
-    text = "".join(delta.arguments if isinstance(delta, ToolCallDelta) else delta.text for delta in kept)
-    return ToolCall(part.id, part.name, text, True) if isinstance(part, ToolCall) else type(part)(text)
-
-
-def _usage(request: Request, deltas: list[Delta]) -> Usage:
-    characters = len(request.system or "") + sum(
-        _characters(part) for message in request.messages for part in message.parts
-    )
-    return Usage(
-        input_tokens=math.ceil(characters / 4) + 4 + 40 * len(request.tools),
-        output_tokens=len(deltas),
-        reasoning_tokens=sum(isinstance(delta, ReasoningDelta) for delta in deltas),
-    )
-
-
-def _characters(part: Part) -> int:
-    match part:
-        case Text():
-            return len(part.text)
-        case ToolCall():
-            return len(part.name) + len(part.arguments)
-        case ToolResult():
-            return len(part.content)
-        case Image():
-            return 1000
-        case Reasoning():
-            return 0
+    return SimulatedModel(name=called or name, **(_PRESETS[behaviour] | options), **config)

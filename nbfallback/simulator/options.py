@@ -18,9 +18,8 @@ def split_options(text: str, known: Collection[str]) -> tuple[str, dict[str, Any
         if not equals and option not in known:
             continue
         if option not in known:
-            raise UsageError(
-                f"{text!r} has no option {option!r}.{did_you_mean(option, known)} Options: {', '.join(known)}."
-            )
+            hint = did_you_mean(option, known)
+            raise UsageError(f"{text!r} has no option {option!r}.{hint} Options: {', '.join(known)}.")
         options[option] = number(option, value)
     return name.lower(), options
 

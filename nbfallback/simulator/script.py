@@ -7,8 +7,9 @@ gets the reply that it would have got in the first.
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from types import CodeType, FunctionType, MethodType
-from typing import Any, Union
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from nbfallback.simulator.faults import Fault
 from nbfallback.simulator.improvise import improvise
 
 Said = Text | Reasoning | ToolCall
-Scripted = Union[str, Json, Said, Fault, Sequence["Scripted"], Callable[[Request], "Scripted"], None]
+Scripted = str | Json | Said | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None
 
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 
@@ -33,6 +34,10 @@ def call(tool: str | Callable[..., Any], /, **arguments: Any) -> ToolCall:
 def think(text: str, /) -> Reasoning:
     """Scripted reasoning."""
     return Reasoning(well_formed(text))
+
+
+def call_id(request: Request, position: int) -> str:
+    return f"call_{len(request.messages)}_{position}"
 
 
 class Turn(Value, frozen=True):
@@ -66,11 +71,10 @@ class Script:
             parts, faults = made.parts, turn.faults + made.faults
         else:
             parts, faults = tuple(_quote(part, conversation) for part in turn.parts), turn.faults
+        positions = count()
         numbered = (
-            replace(part, id=f"call_{len(request.messages)}_{position}")
-            if isinstance(part, ToolCall) and not part.id
-            else part
-            for position, part in enumerate(parts or improvise(conversation))
+            replace(part, id=call_id(request, next(positions))) if isinstance(part, ToolCall) else part
+            for part in parts or improvise(conversation)
         )
         return Turn(tuple(numbered), faults)
 
