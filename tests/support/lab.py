@@ -1,0 +1,174 @@
+"""JupyterLab on loopback, in the Chromium on PATH. Import the `lab_server` and `lab` fixtures together."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 60_000
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "apputils-extension/themes": {"adaptive-theme": True},
+}
+
+
+class LabServer:
+    """One JupyterLab and one browser. Its settings, secrets and notebooks all live in `folder`."""
+
+    def __init__(self, folder, browser):
+        self.folder, self.browser, self.token = Path(folder), browser, secrets.token_hex(8)
+        self.root, home = self.folder / "root", self.folder / "home"
+        self.root.mkdir(parents=True)
+        for plugin, settings in SETTINGS.items():
+            path = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(settings))
+        places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+        env = {name: value for name, value in os.environ.items() if not name.endswith(("_API_KEY", "_BASE_URL"))}
+        env |= {name: str(home / name) for name in (*places, "IPYTHONDIR")}
+        env |= {"JUPYTERLAB_SETTINGS_DIR": str(home / "settings"), "JUPYTER_TOKEN": self.token}
+        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+        options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=", f"--ServerApp.root_dir={self.root}"]
+        self.log = self.folder / "lab.log"
+        with self.log.open("w") as log:
+            command = [sys.executable, "-m", "jupyterlab", *options]
+            self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        self.url = self._wait_for_url(home / "JUPYTER_RUNTIME_DIR")
+
+    def _wait_for_url(self, runtime):
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline and self._process.poll() is None:
+            for path in runtime.glob("jpserver-*.json"):
+                if (text := path.read_text()).rstrip().endswith("}"):
+                    return json.loads(text)["url"].rstrip("/")
+            time.sleep(0.1)
+        self.close()
+        raise AssertionError(f"JupyterLab did not start:\n{self.log.read_text()}")
+
+    def api(self, method, path):
+        return httpx.request(
+            method, f"{self.url}/api/{path}", params={"token": self.token}, trust_env=False, timeout=60
+        )
+
+    def close(self):
+        self._process.terminate()
+        self._process.wait(60)
+
+
+class Lab:
+    """One browser page and one folder. `page` is Playwright's."""
+
+    def __init__(self, server):
+        self.server, self.folder = server, server.root / secrets.token_hex(4)
+        self.folder.mkdir()
+        self.page = server.browser.new_page(viewport={"width": 1200, "height": 1000})
+        self.page.set_default_timeout(PATIENCE)
+        expect.set_options(timeout=PATIENCE)
+        self.outside_requests = []
+        """What the page tried to load from anywhere but the server. None of it is let through."""
+        self.page.route(lambda url: not url.startswith(server.url), self._refuse)
+
+    def _refuse(self, route):
+        self.outside_requests.append(route.request.url)
+        route.abort()
+
+    def open(self, *cells, name="test.ipynb", kernel=True):
+        """Open a new notebook of these code cells or, with none, the file of that name in `folder`."""
+        self.path = self.folder / name
+        if cells:
+            metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+            notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=metadata)
+            nbformat.write(notebook, self.path)
+        self.page.goto(f"{self.server.url}/lab/workspaces/{secrets.token_hex(4)}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp !== undefined")
+        self.page.evaluate(
+            """async ([path, kernel]) => {
+                await jupyterapp.restored;
+                const kernelPreference = kernel ? undefined : {shouldStart: false, canStart: false};
+                window.panel = await jupyterapp.commands.execute("docmanager:open", {path, kernelPreference});
+                await panel.context.ready;
+                jupyterapp.shell.collapseLeft();
+                panel.content.notebookConfig = {...panel.content.notebookConfig, windowingMode: "none"};
+            }""",
+            [self.path.relative_to(self.server.root).as_posix(), kernel],
+        )
+        if kernel:
+            self.page.wait_for_function("panel.sessionContext.session?.kernel?.connectionStatus === 'connected'")
+            self.page.evaluate("panel.sessionContext.session.kernel.info.then(() => null)")
+        return self
+
+    def command(self, name):
+        """Start one of JupyterLab's commands, such as `kernelmenu:interrupt`."""
+        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def output(self, index):
+        return self.cell(index).locator(".jp-Cell-outputArea")
+
+    def start(self, index):
+        """Run a cell without waiting for it. Returns a locator for its output."""
+        self.page.evaluate(
+            """index => {
+                panel.content.activeCellIndex = index;
+                window.running = jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            index,
+        )
+        return self.output(index)
+
+    def run(self, index):
+        output = self.start(index)
+        self.page.evaluate("running.then(() => null, () => null)")
+        return output
+
+    def save(self):
+        self.page.evaluate("panel.context.save()")
+        return nbformat.read(self.path, as_version=4)
+
+    def look(self, *, dark=False, width=1200, height=1000):
+        self.page.set_viewport_size({"width": width, "height": height})
+        self.page.emulate_media(color_scheme="dark" if dark else "light")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", str(not dark).lower())
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def close(self):
+        self.page.close()
+        for session in self.server.api("GET", "sessions").json():
+            self.server.api("DELETE", f"sessions/{session['id']}")
+
+
+@contextmanager
+def serve_lab(folder):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need `chromium` on PATH."
+    with sync_playwright() as playwright:
+        server = LabServer(folder, playwright.chromium.launch(executable_path=chromium))
+        try:
+            yield server
+        finally:
+            server.close()
+
+
+@pytest.fixture(scope="module")
+def lab_server(tmp_path_factory):
+    with serve_lab(tmp_path_factory.mktemp("lab")) as server:
+        yield server
+
+
+@pytest.fixture
+def lab(lab_server):
+    opened = Lab(lab_server)
+    yield opened
+    opened.close()
