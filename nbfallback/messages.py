@@ -8,6 +8,8 @@ from msgspec import Struct
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "tool_calls", "length", "filtered"]
+REPAIR_OPENING = "That does not fit the schema:"
+"""How a user turn starts when it asks for an answer to be corrected, and so is no new prompt."""
 
 
 class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.postgres import postgres, postgres_url  # noqa: F401
+
 SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION")
 
 
@@ -17,3 +19,13 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="run tests/contract on a PostgreSQL server")
+    parser.addoption("--thorough", action="store_true", help="run the sweeps and races at full size")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")

@@ -35,7 +35,7 @@ _FORMAT_1 = [
         prompt TEXT NOT NULL,
         text TEXT
     )""",
-    "CREATE INDEX runs_by_age ON runs (created_at)",
+    "CREATE INDEX runs_by_age ON runs (created_at, run_id)",
     "CREATE INDEX branches ON runs (line) WHERE origin IS NOT NULL",
     "CREATE INDEX follow_ups ON runs (parent) WHERE parent IS NOT NULL",
     """CREATE TABLE records (
@@ -60,7 +60,7 @@ _FORMAT_1 = [
         body TEXT NOT NULL,
         PRIMARY KEY (run_id, key)
     )""",
-    """CREATE INDEX spending ON records (name, outcome, cost, seconds, first_output, input_tokens, output_tokens,
+    """CREATE INDEX spending ON records (name, outcome, seconds, cost, first_output, input_tokens, output_tokens,
         kind, inherited) WHERE kind = 'attempt' AND inherited = 0""",
     "CREATE INDEX writes ON records (fingerprint) WHERE fingerprint IS NOT NULL",
     # A branch's inherited attempts are left out, so that a sum counts each request once.

@@ -113,9 +113,9 @@ class Ledger:
             status = "failed" if isinstance(error, Exception) else "interrupted"
         self.status, self.error = "failed", well_formed(str(error)) if status == "failed" else None
         released = self._claim.release(self._unsaved(), self.state.progress(status, time.time(), self.error))
-        with anyio.CancelScope(shield=True):
+        async with _seen_through(released):
             await self._committed(released)
-        self.status = status
+            self.status = status
 
     def _unsaved(self) -> list[Record]:
         records, self._saved = self.state.records[self._saved :], len(self.state.records)
@@ -159,9 +159,27 @@ class Ledger:
         async with self._turn:
             record = self.state.draft(intent, time.time())
             progress = replace(self.state.progress("running", record.at), seq=record.seq, wrote=1)
-            with anyio.CancelScope(shield=True):  # the state must learn which way it went
-                found = await self._committed(self._claim.append([record], progress, find))
-            if found is None:
-                self.state.append(record)
-                self._saved += 1
-            return found
+            commit = self._claim.append([record], progress, find)
+            async with _seen_through(commit):  # the state must learn which way it went
+                found = await self._committed(commit)
+                if found is None:
+                    self.state.append(record)
+                    self._saved += 1
+                return found
+
+
+@asynccontextmanager
+async def _seen_through(commit: "asyncio.Future[Any]") -> AsyncIterator[None]:
+    """Wait for a commit, holding back any cancellation, anyio's or asyncio's, until the block has run."""
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while not commit.done():
+            try:
+                await asyncio.wait([commit])
+            except asyncio.CancelledError as cancelled:
+                cancellation = cancelled
+    try:
+        yield
+    finally:
+        if cancellation:
+            raise cancellation

@@ -15,7 +15,7 @@ from nbfallback.fallback.chain import Chain
 from nbfallback.fallback.policy import is_retryable, retry_wait
 from nbfallback.fallback.relay import Relay
 from nbfallback.journal.records import AttemptEntry, PinEntry, RepairEntry, ResponseEntry
-from nbfallback.messages import Attempt, Message, Request, Response, Usage
+from nbfallback.messages import REPAIR_OPENING, Attempt, Message, Request, Response, Usage
 from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.setup import Host, Setup
 
@@ -99,7 +99,7 @@ class Asker:
         complaint = output and output.complaint(response.text)  # first: a user's validator may raise
         self._ledger.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
         if complaint:
-            text = f"That does not fit the schema: {complaint}. Reply with the corrected JSON alone."
+            text = f"{REPAIR_OPENING} {complaint}. Reply with the corrected JSON alone."
             self._ledger.add(RepairEntry(number, text))
         if state.pin is None:
             self._ledger.add(PinEntry(response.model))

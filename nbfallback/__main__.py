@@ -1,0 +1,3 @@
+from nbfallback.cli import main
+
+raise SystemExit(main())
