@@ -61,9 +61,7 @@ def _starts_with_provider(name: str) -> bool:
 
 def _listed(name: str, primary: str) -> tuple[str, str]:
     # A list holds specs, so `anthropic:claude` is one. But Ollama's own names look just the same.
-    return (
-        split_spec(name) if _starts_with_provider(name) and primary != "ollama" else _fallback(name, primary)
-    )
+    return split_spec(name) if _starts_with_provider(name) and primary != "ollama" else _fallback(name, primary)
 
 
 def _fallback(name: str, primary: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from urllib.parse import quote
 
 from nbfallback.errors import UsageError
 
@@ -43,4 +44,14 @@ def variable_name(name: str) -> str:
 
 def public_url(url: str) -> str:
     """A URL without the parts that may hold credentials."""
-    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url, flags=re.DOTALL)
+    return re.sub(r"(?<=//)[^/?#]*@|[?#].*", "", url, flags=re.DOTALL)
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Hide each secret, also where a server has escaped it for a URL or for JSON."""
+    forms = {form for secret in secrets for form in (secret, quote(secret, ""), secret.replace("/", r"\/"))}
+    for form in sorted(forms, key=len, reverse=True):
+        # A placeholder key such as `x` would otherwise be found inside every other word.
+        pattern = re.escape(form) if len(form) >= 8 else rf"(?<!\w){re.escape(form)}(?!\w)"
+        text = re.sub(pattern, "[redacted]", text) if form and form in text else text
+    return text

@@ -14,10 +14,10 @@ class Dialect(Value, frozen=True):
     seed_field: str = "seed"
     asks_for_usage: bool = True
     """It takes `stream_options`. Mistral refuses the field, and reports usage anyway."""
-    schema: Literal["always", "without_tools", "never"] = "without_tools"
-    """When it takes a JSON schema. Most servers enforce one as a grammar, which leaves no way to call a tool."""
-    reasoning_field: Literal["reasoning_content", "reasoning_details"] | None = None
-    """Where it wants its own reasoning back."""
+    schema: Literal["always", "without_tools", "json_mode", "never"] = "without_tools"
+    """When it takes a JSON schema. Most servers enforce one as a grammar, which rules out tool calls."""
+    needs_reasoning: bool = False
+    """Every past tool call must come with `reasoning_content`, even another model's."""
     nested_effort: bool = False
     """It takes `reasoning: {effort}` in place of `reasoning_effort`."""
     mistral_history: bool = False
@@ -32,7 +32,7 @@ class Preset(Value, frozen=True):
     base_url_name: str | None = None
     """The environment variable that replaces `base_url`."""
     api_path: str = ""
-    """Added to a base URL that does not end with it, since users give both forms."""
+    """Added to a base URL that names no API version, since users give both forms."""
     key_header: str = "authorization"
     local: bool = False
     """It runs on the user's own hardware, so it needs no key and costs nothing."""
@@ -41,6 +41,8 @@ class Preset(Value, frozen=True):
     dialect: Dialect = Dialect()
     protocol_elsewhere: Protocol | None = None
     """What it speaks when its base URL is overridden."""
+    hosted_url: str | None = None
+    """The paid service of a provider that is otherwise local."""
 
 
 _OPENAI_DIALECT = Dialect(limit_field="max_completion_tokens", schema="always")
@@ -67,6 +69,7 @@ PRESETS: dict[str, Preset] = {
         "https://api.anthropic.com",
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         "ANTHROPIC_BASE_URL",
+        api_path="/v1",
         key_header="x-api-key",
         price_list="anthropic",
     ),
@@ -75,6 +78,7 @@ PRESETS: dict[str, Preset] = {
         "https://generativelanguage.googleapis.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         "GOOGLE_GEMINI_BASE_URL",
+        api_path="/v1beta",  # the `-latest` aliases exist only here
         key_header="x-goog-api-key",
         price_list="google",
     ),
@@ -110,24 +114,28 @@ PRESETS: dict[str, Preset] = {
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_API_KEY",),
         price_list="openrouter",
-        dialect=Dialect(reasoning_field="reasoning_details", nested_effort=True),
+        dialect=Dialect(nested_effort=True),
     ),
     "deepseek": Preset(
         "openai-chat",
         "https://api.deepseek.com",
         ("DEEPSEEK_API_KEY",),
         price_list="deepseek",
-        dialect=Dialect(schema="never", reasoning_field="reasoning_content"),
+        dialect=Dialect(schema="json_mode", needs_reasoning=True),
     ),
     "ollama": Preset(
-        "openai-chat", "http://localhost:11434", ("OLLAMA_API_KEY",), "OLLAMA_BASE_URL", "/v1", local=True
+        "openai-chat",
+        "http://localhost:11434",
+        ("OLLAMA_API_KEY",),
+        "OLLAMA_BASE_URL",
+        "/v1",
+        local=True,
+        hosted_url="https://ollama.com",
     ),
     "llamacpp": Preset(
         "openai-chat", "http://127.0.0.1:9931", ("LLAMACPP_API_KEY",), "LLAMACPP_BASE_URL", "/v1", local=True
     ),
-    "vllm": Preset(
-        "openai-chat", "http://localhost:8000", ("VLLM_API_KEY",), "VLLM_BASE_URL", "/v1", local=True
-    ),
+    "vllm": Preset("openai-chat", "http://localhost:8000", ("VLLM_API_KEY",), "VLLM_BASE_URL", "/v1", local=True),
 }
 
 MODEL_FAMILIES = {

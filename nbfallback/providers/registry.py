@@ -14,9 +14,7 @@ from nbfallback.providers.presets import MODEL_FAMILIES, PRESETS, Preset, Protoc
 Factory = Callable[..., Model]
 
 
-def _simulator(
-    name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any
-) -> Model:
+def _simulator(name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any) -> Model:
     # By name, because the simulator sits above this layer.
     model: Model = import_module("nbfallback.simulator.model").from_spec(name, **options)
     return model
@@ -66,27 +64,24 @@ def resolve_model(
     for option, seconds in timeouts.items():
         if not isinstance(seconds, int | float) or not seconds > 0:
             raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
-    access = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
-    options: Json = {**access, **timeouts, "settings": settings, "prices": prices}
     provider = _providers[provider_name]
     if not isinstance(provider, Preset):
-        return provider(name, **options)
+        access = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
+        return provider(name, settings=settings, prices=prices, **access, **timeouts)
+    from nbfallback.providers.endpoint import Endpoint
     from nbfallback.providers.remote import RemoteModel
 
-    return RemoteModel(provider_name, name, provider, **options)
+    endpoint = Endpoint(provider_name, provider, base_url, api_key, api_key_name, headers)
+    return RemoteModel(name, endpoint, settings=settings, prices=prices, **timeouts)
 
 
 def split_spec(spec: str) -> tuple[str, str]:
     """The provider and the model's name, which may hold more `/` and `:`."""
     if not isinstance(spec, str) or not spec.strip():
-        raise UsageError(
-            "Name a model as provider/model, such as openai/gpt-4o, or sim/ok, which needs no key."
-        )
+        raise UsageError("Name a model as provider/model, such as openai/gpt-4o, or sim/ok, which needs no key.")
     spec = spec.strip()
     if "://" in spec:
-        raise UsageError(
-            "A URL is not a model. Name one as provider/model, and give the URL as its base URL."
-        )
+        raise UsageError("A URL is not a model. Name one as provider/model, and give the URL as its base URL.")
     provider, name = [*re.split("[/:]", spec, maxsplit=1), ""][:2]
     if not is_provider(provider) and ("/" not in spec and (not name or _likely_provider(spec))):
         likely = _likely_provider(spec)
@@ -143,9 +138,9 @@ def register_provider(
     if protocol not in (protocols := get_args(Protocol)):
         hint = did_you_mean(protocol, protocols)
         raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(protocols)}.")
-    key_header = next(preset.key_header for preset in PRESETS.values() if preset.protocol == protocol)
+    usual = next(preset for preset in PRESETS.values() if preset.protocol == protocol)
     key_names = (keys.variable_name(api_key_name),) if api_key_name else ()
-    _providers[name] = Preset(protocol, base_url, key_names, key_header=key_header)
+    _providers[name] = Preset(protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header)
 
 
 def _with_accepted_options(factory: Factory) -> Factory:
@@ -156,9 +151,7 @@ def _with_accepted_options(factory: Factory) -> Factory:
     parameters = signature(factory).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return factory
-    return lambda name, **options: factory(
-        name, **{key: options[key] for key in options if key in parameters}
-    )
+    return lambda name, **options: factory(name, **{key: options[key] for key in options if key in parameters})
 
 
 def list_providers() -> list[ProviderInfo]:

@@ -1,0 +1,257 @@
+"""Anthropic's Messages protocol."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+
+from nbfallback.messages import (
+    FinishReason,
+    Image,
+    Json,
+    Message,
+    Part,
+    Reasoning,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from nbfallback.providers import schemas
+from nbfallback.providers.handoff import parse_arguments
+from nbfallback.providers.settings import THINKING_BUDGETS
+from nbfallback.providers.wire.reader import Count, Frame, Reader, Shape
+from nbfallback.providers.wire.writer import Writer, base64, present
+
+DEFAULT_MAX_TOKENS = 16384
+"""The protocol has no default of its own."""
+_LEAST_BUDGET = 1024
+
+
+class RequestWriter(Writer):
+    history_field = "messages"
+    path = "/messages"
+    alternates = True
+
+    @cached_property
+    def _version(self) -> tuple[int, int] | None:
+        """Claude's generation, which decides what it takes. None for another model on this protocol."""
+        match = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
+        return (int(match[1]), int(match[2] or 0)) if match else None
+
+    def _before(self, *version: int) -> bool:
+        return self._version is not None and self._version < version
+
+    def _since(self, *version: int) -> bool:
+        return self._version is not None and self._version >= version
+
+    def headers(self, request: Request) -> dict[str, str]:
+        # Later versions refuse `temperature` for every model.
+        beta = {"anthropic-beta": "thinking-binding-controls-2026-08-01"} if self._is_bound(request) else {}
+        return {"anthropic-version": "2023-06-01", **beta}
+
+    def _is_bound(self, request: Request) -> bool:
+        """Newer models refuse their own thinking once the system prompt or the tools have changed."""
+        binds = self._since(5, 1) and self.settings.reasoning_effort != "none"
+        return binds and any(map(self._has_own_thinking, request.messages))
+
+    def _has_own_thinking(self, turn: Message) -> bool:
+        return turn.origin == self.spec and any(isinstance(p, Reasoning) and p.opaque for p in turn.parts)
+
+    def options(self, request: Request) -> Json:
+        settings = self.settings
+        thinking, max_tokens = self._thinking(request)
+        schema = self._schema(request)
+        effort = settings.reasoning_effort if settings.reasons and not self._before(4, 6) else None
+        output = {
+            "effort": "low" if effort == "minimal" else effort,
+            "format": schema and {"type": "json_schema", "schema": schema},
+        }
+        tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
+        return {
+            "model": self.model,
+            "stream": True,
+            "max_tokens": max_tokens,
+            "system": (request.system if schema and self._version else schemas.system_with_schema(request)) or None,
+            "tools": tools or None,
+            "thinking": thinking,
+            "output_config": present(output) or None,
+            "stop_sequences": settings.stop or None,
+            **({} if self._since(4, 7) or (thinking and settings.reasons) else self._sampling()),
+        }
+
+    def _sampling(self) -> Json:
+        """It takes one of the two, and a temperature up to 1."""
+        temperature = self.settings.temperature
+        return {"top_p": self.settings.top_p} if temperature is None else {"temperature": min(temperature, 1.0)}
+
+    def _schema(self, request: Request) -> Json | None:
+        output = request.output
+        if output is None or self._before(4, 5) or schemas.is_recursive(output.schema):
+            return None
+        return schemas.strict_schema(output.schema)
+
+    def _thinking(self, request: Request) -> tuple[Json | None, int]:
+        """The `thinking` field, and `max_tokens`, which has to leave room for it."""
+        settings = self.settings
+        limit = settings.max_tokens or (4096 if self._before(3, 7) else DEFAULT_MAX_TOKENS)
+        if settings.reasoning_effort == "none":
+            return {"type": "disabled"}, limit
+        if not self._before(4, 6):
+            thinking: Json = {"type": "adaptive", "display": "summarized"} if settings.reasons else {}
+            if self._is_bound(request):
+                thinking |= {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+            return thinking or None, limit
+        # With a budget, a turn that is under way must have begun with this model's own thinking.
+        under_way = list(takewhile(lambda turn: turn.role != "user", reversed(request.messages)))
+        if (
+            not settings.reasoning_effort
+            or self._before(3, 7)
+            or (under_way and not self._has_own_thinking(under_way[-1]))
+        ):
+            return None, limit
+        budget = THINKING_BUDGETS[settings.reasoning_effort]
+        limit = settings.max_tokens or min(limit + budget, 32000)
+        budget = max(min(budget, limit * 3 // 4), _LEAST_BUDGET)
+        return {"type": "enabled", "budget_tokens": budget} if budget < limit else None, limit
+
+    def user(self, parts: Sequence[Text | Image]) -> Json:
+        return {"role": "user", "content": [_block(part) for part in parts]}
+
+    def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
+        said = {"role": "assistant", "content": [block for part in turn.parts if (block := _block(part))]}
+        return [said, {"role": "user", "content": [_block(result) for result in results]}] if results else [said]
+
+
+def _block(part: Part) -> Json | None:
+    match part:
+        case Text(text) if text.strip():
+            return {"type": "text", "text": text}
+        case Image(media_type):
+            return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64(part)}}
+        case Reasoning(text, {"signature": signature}):
+            return {"type": "thinking", "thinking": text, "signature": signature}
+        case Reasoning(_, {"redacted": data}):
+            return {"type": "redacted_thinking", "data": data}
+        case ToolCall(call_id, name, arguments):
+            return {"type": "tool_use", "id": call_id, "name": name, "input": parse_arguments(arguments)}
+        case ToolResult(call_id, _, content, is_error):
+            return {"type": "tool_result", "tool_use_id": call_id, "content": content, "is_error": is_error}
+    return None
+
+
+class _Usage(Shape):
+    input_tokens: Count = None
+    output_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_creation_input_tokens: Count = None
+
+
+class _Message(Shape):
+    model: str | None = None
+    usage: _Usage | None = None
+
+
+class _Piece(Shape):
+    """A block's start, a delta of one, or the message's delta."""
+
+    type: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    partial_json: str | None = None
+    data: Any = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    stop_reason: str | None = None
+
+
+class _Event(Frame):
+    type: str = ""
+    index: int | None = None
+    delta: _Piece | None = None
+    content_block: _Piece | None = None
+    message: _Message | None = None
+    usage: _Usage | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or self.type == "error"
+
+
+_CUT_SHORT: dict[str, FinishReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "length",
+    "refusal": "filtered",
+}
+
+
+class ReplyReader(Reader):
+    decoder = msgspec.json.Decoder(_Event)
+    event_names = (*Reader.event_names, "message_start", "message_delta", "content_block_start", "content_block_delta")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: dict[str, int] = {}
+        self._stop_reason: str | None = None
+
+    def read(self, frame: _Event) -> None:
+        match frame.type:
+            case "content_block_delta" if frame.delta:
+                self._read_piece(frame.index, frame.delta)
+            case "content_block_start" if block := frame.content_block:
+                if block.type == "tool_use":
+                    self.draft.call(frame.index, block.id, block.name, block.input)
+                elif block.type == "redacted_thinking":
+                    self._keep(frame.index, "redacted", str(block.data))
+                elif block.type in ("text", "thinking"):
+                    self._read_piece(frame.index, block)
+            case "message_start" if frame.message:
+                self.served_model = frame.message.model
+                self._read_usage(frame.message.usage)
+            case "message_delta":
+                self._stop_reason = (frame.delta.stop_reason if frame.delta else None) or self._stop_reason
+                self._read_usage(frame.usage)
+            case "message_stop":
+                self._stop()
+
+    def _read_piece(self, index: int | None, piece: _Piece) -> None:
+        draft = self.draft
+        if piece.text:
+            draft.text(index, piece.text)
+        elif piece.partial_json:
+            if (ToolCall, index) in draft.blocks:  # the server's own tools stream their input too
+                draft.call(index, None, None, piece.partial_json)
+        else:
+            draft.reasoning(index, piece.thinking)
+            if piece.signature:
+                self._keep(index, "signature", piece.signature)
+
+    def _keep(self, index: int | None, name: str, value: str) -> None:
+        self.draft.spend(len(value) + 1000)
+        opaque = self.draft.block(Reasoning, index).opaque
+        opaque[name] = opaque.get(name, "") + value
+
+    def _read_usage(self, usage: _Usage | None) -> None:
+        if usage is None:
+            return
+        self._counts |= present(msgspec.structs.asdict(usage))  # running totals
+        fresh, output, read, written = (self._counts.get(name, 0) for name in usage.__struct_fields__)
+        self.usage = Usage(fresh + read + written, output, read, written)
+
+    def _stop(self) -> None:
+        reason = self._stop_reason
+        if reason is None:
+            self.fail("The message stopped with no stop reason.", "incomplete")
+        elif reason == "schema_enforcement_failed":
+            self.fail("The model could not keep to the schema.", "malformed")
+        elif reason == "model_context_window_exceeded" and not self.draft.has_output:
+            self.fail("The prompt fills the model's context window.", "context_overflow")
+        else:
+            self.finish_with(_CUT_SHORT.get(reason, "stop"), closed=True)
