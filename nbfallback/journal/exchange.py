@@ -6,7 +6,7 @@ were joined end to end are an export too. Importing runs no code and changes no 
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -47,15 +47,7 @@ class _RunLine(msgspec.Struct, tag="run"):
     progress: Progress
 
 
-class _RecordLine(msgspec.Struct, tag="record"):
-    seq: int
-    key: str
-    at: float
-    inherited: bool
-    entry: Entry
-
-
-_Line = _Opening | _RunLine | _RecordLine
+_Line = _Opening | _RunLine | Record
 
 
 class Imported(NamedTuple):
@@ -86,7 +78,7 @@ def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
                 for run in filter(None, map(partial(read_run, db), chosen)):
                     status = "interrupted" if run.progress.status == "running" else run.progress.status
                     summary = _RunLine(run.header, replace(run.progress, status=status))
-                    file.write(encode([summary, *(_RecordLine(*record) for record in run.records)]))
+                    file.write(encode([summary, *run.records]))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
@@ -204,19 +196,19 @@ class _Reader:
             raise self.refusal("the run has no usable id, or no records")
         return run.header, run.progress, list(self._records(run.progress.seq))
 
-    def _records(self, count: int) -> Iterable[Record]:
+    def _records(self, count: int) -> Iterator[Record]:
         keys: set[str] = set()
         calls: list[int] = []
         for seq in range(1, count + 1):
             line = self._next()
-            if not (isinstance(line, _RecordLine) and line.seq == seq and line.key not in keys):
+            if not (isinstance(line, Record) and line.seq == seq and line.key not in keys):
                 raise self.refusal(f"record {seq} of {count} should be here" if line else "the file is cut short")
             if not _follows(line.entry, seq, calls):
                 raise self.refusal("this record does not follow from those before it")
             keys.add(line.key)
             if isinstance(line.entry, ResponseEntry):
                 calls.append(len(line.entry.message.tool_calls))
-            yield Record(seq, line.key, line.at, line.inherited, line.entry)
+            yield line
 
 
 def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:

@@ -131,7 +131,7 @@ Entry = (
 )
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False, tag="record"):
     seq: int
     key: str
     at: float

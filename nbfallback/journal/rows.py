@@ -69,7 +69,7 @@ def insert_run(db: Connection, header: Header, progress: Progress) -> bool:
 
 def insert_records(db: Connection, run_id: str, records: Iterable[Record]) -> None:
     rows = (
-        (run_id, seq, key, at, int(inherited), *columns_of(entry), encode_entry(entry).decode())
-        for seq, key, at, inherited, entry in records
+        (run_id, r.seq, r.key, r.at, int(r.inherited), *columns_of(r.entry), encode_entry(r.entry).decode())
+        for r in records
     )
     db.execute_many(_INSERT_RECORD, rows)

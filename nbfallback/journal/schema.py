@@ -62,7 +62,7 @@ _FORMAT_1 = [
     )""",
     """CREATE INDEX spending ON records (name, outcome, seconds, cost, first_output, input_tokens, output_tokens,
         kind, inherited) WHERE kind = 'attempt' AND inherited = 0""",
-    "CREATE INDEX writes ON records (fingerprint) WHERE fingerprint IS NOT NULL",
+    "CREATE INDEX writes ON records (fingerprint, at) WHERE fingerprint IS NOT NULL",
     # A branch's inherited attempts are left out, so that a sum counts each request once.
     """CREATE VIEW attempts AS
         SELECT run_id, seq, step, name AS model, outcome, http_status, seconds, first_output,

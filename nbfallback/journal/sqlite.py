@@ -9,6 +9,7 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 from weakref import WeakSet
 
 from nbfallback.errors import JournalError
@@ -49,7 +50,7 @@ class FileDriver(PooledDriver[SqliteConnection]):
         return stat.st_dev, stat.st_ino
 
     def _connect(self, options: str = "mode=rw") -> SqliteConnection:
-        return SqliteConnection(f"{self._path.as_uri()}?{options}", self.name)
+        return SqliteConnection(f"file:{quote(os.fsencode(self._path))}?{options}", self.name)
 
     def _connect_reader(self) -> SqliteConnection | None:
         if not self.exists():

@@ -80,10 +80,11 @@ class Caller:
 
     async def _begin(self, call: Call, tool: Tool[..., Any], arguments: Json) -> bool:
         """Commit what must come before the tool. False if the call has to wait, or needs no running."""
-        ledger, header = self._ledger, self._ledger.state.header
+        ledger, header, crew = self._ledger, self._ledger.state.header, self._host.crew
         fingerprint = digest(tool.name, plain(arguments)) if tool.effect == "write" else None
-        guarded = fingerprint and not (header.named or call.intent or "repeat" in call.cleared)
-        scope = ledger.id, header.sample, self._host.crew.batch or header.batch
+        exempt = header.named or call.intent or "repeat" in call.cleared or fingerprint in crew.first_writes
+        guarded = fingerprint and not exempt
+        scope = ledger.id, header.sample, crew.batch or header.batch
 
         def find_earlier(db: Connection) -> EarlierWrite | None:
             return earlier_write(db, fingerprint or "", *scope)
@@ -105,11 +106,13 @@ class Caller:
             return True
         key = call.intent.idempotency_key if call.intent else uuid.uuid4().hex
         intent = IntentEntry(*call.address, tool.effect, key, fingerprint)
-        if not guarded or self._host.crew.on_repeat == "approve":
+        if not guarded or crew.on_repeat == "approve":
             await ledger.save(intent)
         elif earlier := await ledger.save_unless(intent, find_earlier_in_turn):
             await ledger.save(_repeat(call, earlier))
             return False
+        elif fingerprint:
+            crew.first_writes.add(fingerprint)
         return True
 
     async def _run(self, call: Call, tool: Tool[..., Any], arguments: Json) -> None:

@@ -47,7 +47,7 @@ def propose(
     """The run that this request would be if it is new. `duplicate` tells equal rows of a batch apart."""
     require_number("sample", sample, 1, whole=True)
     if name is None:
-        _require_effects(setup)
+        require_effects(setup)
     elif not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {name!r:.60}.")
     if parent and not parent.answered:
@@ -59,8 +59,7 @@ def propose(
         parent_digest=digest(parent.header.run_id, parent.steps[parent.answered - 1].messages()) if parent else None,
         parent_seq=len(parent.records) if parent else 0,
     )
-    candidates = [(info.label, info.identity) for info in request.candidates]
-    run_id = name or digest(_fields(request), candidates, duplicate)
+    run_id = name or unnamed_id(setup, prompt, request.sample, duplicate, request.parent_digest)
     header = Header(
         run_id=run_id,
         line=run_id,
@@ -77,7 +76,11 @@ def propose(
     return ledger
 
 
-def _require_effects(setup: Setup) -> None:
+def unnamed_id(setup: Setup, prompt: Message, sample: int, duplicate: int, parent_digest: str | None = None) -> str:
+    return digest(setup.digest, prompt.parts, parent_digest, sample, duplicate)
+
+
+def require_effects(setup: Setup) -> None:
     for name in setup.undeclared:
         raise UsageError(
             f'Say what {name} does: put @tool(effect="read") above it, or "idempotent" or "write" if it has effects.\n'

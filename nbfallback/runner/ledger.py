@@ -163,7 +163,7 @@ class Ledger:
             async with _seen_through(commit):  # the state must learn which way it went
                 found = await self._committed(commit)
                 if found is None:
-                    self.state.append(record)
+                    self.state.apply(record)
                     self._saved += 1
                 return found
 

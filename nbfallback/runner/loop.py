@@ -103,6 +103,7 @@ class Execution:
                 if action == "ask":
                     await asker.ask()
                 elif action == "call":
+                    await self._host.crew.before_tools()
                     await caller.call_all()
                 elif answers := self._standing_answers(state):
                     await ledger.save(*answers)

@@ -15,9 +15,13 @@ from itertools import islice
 from typing import Any
 
 from nbfallback.messages import well_formed
+from nbfallback.providers import keys
+from nbfallback.providers.presets import PRESETS
 
 LONGEST_RESULT = 100_000
 DEEPEST_NESTING = 40
+SHORTEST_KEY = 12
+"""Anything shorter is a placeholder, such as `ollama`, that a result may hold by chance."""
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -26,10 +30,19 @@ def encode_result(value: object) -> str:
         text, whole = _text_of(value)
     except Exception as error:
         text, whole = f"<a {type(value).__name__} that can't be shown: {type(error).__name__}>", ""
+    text = _without_keys(text)
     if len(text) > LONGEST_RESULT or whole:
         size = whole or (f"{len(text):,} characters" if isinstance(value, str) else "more")
         text = f"{text[:LONGEST_RESULT]}\n[cut at {LONGEST_RESULT:,} characters; the whole result has {size}]"
     return well_formed(text)
+
+
+def _without_keys(text: str) -> str:
+    """A tool that calls a provider itself may quote its key, as in the URL of a failed request."""
+    if len(text) < SHORTEST_KEY:
+        return text
+    found = (keys.find([name]) for preset in PRESETS.values() for name in preset.key_names)
+    return keys.redact(text, (each[1] for each in found if each and len(each[1]) >= SHORTEST_KEY))
 
 
 def describe_exception(error: BaseException) -> str:

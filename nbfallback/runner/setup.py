@@ -73,6 +73,11 @@ class Setup:
         }
 
     @cached_property
+    def digest(self) -> str:
+        """Its share of an unnamed run's id."""
+        return digest(self.request_fields)
+
+    @cached_property
     def candidates(self) -> tuple[CandidateInfo, ...]:
         infos = []
         for candidate in self.chain.candidates:
@@ -90,6 +95,14 @@ class Crew:
 
     async def before_request(self) -> None:
         """May wait, or stop the run by raising."""
+
+    async def before_tools(self) -> None:
+        """May stop the run by raising."""
+
+    @cached_property
+    def first_writes(self) -> set[str]:
+        """Fingerprints that no run outside the crew had begun. Searching again would wade through its own."""
+        return set()
 
     def observe(self, attempt: Attempt) -> None:
         pass

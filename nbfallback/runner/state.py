@@ -5,7 +5,6 @@
 - A `write` that began and has no result is in doubt: its intent is an open question.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -120,6 +119,7 @@ class State:
     def __init__(self, header: Header, records: Iterable[Record] = ()) -> None:
         self.header = header
         self.records: list[Record] = []
+        self._keys: set[str] = set()
         self.steps: list[Step] = []
         self.answered = 0
         """How many steps have a response."""
@@ -142,25 +142,21 @@ class State:
         assert isinstance(entry, RequestEntry)
         return entry
 
-    @cached_property
-    def _stems(self) -> Counter[str]:
-        return Counter(key_stem(record.entry) for record in self.records)
-
     def draft(self, entry: Entry, at: float, inherited: bool = False) -> Record:
         """The record that `entry` would be if it came next."""
-        stem = key_stem(entry)
-        earlier = self._stems[stem]
-        return Record(len(self.records) + 1, f"{stem}:{earlier + 1}" if earlier else stem, at, inherited, entry)
+        key = stem = key_stem(entry)
+        number = 1
+        while key in self._keys:
+            number += 1
+            key = f"{stem}:{number}"
+        return Record(len(self.records) + 1, key, at, inherited, entry)
 
     def add(self, entry: Entry, at: float, inherited: bool = False) -> None:
-        self.append(self.draft(entry, at, inherited))
-
-    def append(self, drafted: Record) -> None:
-        self._stems[key_stem(drafted.entry)] += 1
-        self.apply(drafted)
+        self.apply(self.draft(entry, at, inherited))
 
     def apply(self, record: Record) -> None:
         self.records.append(record)
+        self._keys.add(record.key)
         match entry := record.entry:
             case CallEntry():
                 self.steps[entry.step - 1].calls[entry.position].apply(entry, record)

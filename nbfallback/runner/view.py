@@ -121,6 +121,9 @@ class RunView:
         """The calls that wait for a decision. A `write` that is running right now is not in doubt."""
         return [] if self.status == "running" else open_questions(self.state)
 
+    def __str__(self) -> str:
+        return self.text if self.status == "done" else repr(self)
+
     def __repr__(self) -> str:
         marks = [self.status, *["replayed"] * self.replayed, *["stale"] * self.stale]
         marks += ["simulated"] * self.simulated

@@ -166,9 +166,9 @@ def run_id(model="sim/ok", **options):
 
 
 def test_ids_never_change():
-    assert run_id("openai/gpt-4o") == "ID1"
+    assert run_id("openai/gpt-4o") == "431ffefae2012be4"
     models = ["anthropic/claude-haiku-4-5", resolve_model("google/gemini-2.5-flash", settings={"temperature": 0})]
-    assert run_id(models, system="be brief", tools=[add_async], output=Label) == "ID2"
+    assert run_id(models, system="be brief", tools=[add_async], output=Label) == "a4b70b3fbee96f43"
 
 
 def test_what_is_in_an_id_and_what_is_not():

@@ -95,6 +95,11 @@ def test_a_reads_exception_goes_back_to_the_model():
     assert returning(lambda: {}["Oslo"]) == "KeyError: 'Oslo'"
 
 
+def test_a_providers_key_that_a_tool_quotes_reaches_neither_model_nor_journal(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "fake-key-12345")
+    assert returning(lambda: {}["?key=fake-key-12345"]) == "KeyError: '?key=[redacted]'"
+
+
 def test_methods_partials_and_positional_parameters():
     class Shop:
         stock = 7
