@@ -82,7 +82,7 @@ def notes(run: RunView, extras: Extras) -> Iterator[Note]:
     if state.origin and state.origin.reason == "branch":
         origin = state.origin
         yield Note(
-            f"{origin.tool} gave a new result, so this branched from run {state.header.origin} after step {origin.step}."
+            f"{origin.tool} gave a new result, so it branched from run {state.header.origin} at step {origin.step}."
         )
     elif state.origin:
         yield Note(f"Forked from run {state.header.origin} at step {state.origin.step}.")

@@ -53,6 +53,17 @@ def markdown(text: str) -> Markup:
     return html + div(f"{SMALL};{MUTED}", f"… {rest:,} more characters are in the run's text.") if rest > 0 else html
 
 
+def settled_length(text: str) -> tuple[int, str]:
+    """How much of a growing text can be shown for good, and the code fence that the rest must open again."""
+    lines = text.split("\n")
+    blocks = [token for token in parser().parse(text) if token.level == 0 and token.map] if _is_affordable(text) else []
+    if len(blocks) > 1 and blocks[-1].map:
+        return sum(len(line) + 1 for line in lines[: blocks[-1].map[0]]), ""
+    # One long block is cut at a line's end or, failing that, a word's.
+    length = next((at + 1 for gap in "\n " if (at := text.rfind(gap, len(text) // 2)) > 0), len(text))
+    return length, f"{blocks[0].markup}\n" if blocks and blocks[0].type == "fence" else ""
+
+
 def _is_affordable(text: str) -> bool:
     # A table's short rows are padded, so a little text can ask for very many cells.
     cells = sum(max(row.count("|") for row in rows) * len(rows) for rows in (p.split("\n") for p in text.split("\n\n")))

@@ -19,6 +19,7 @@ SMALL = "font-size:12px;line-height:1.5"
 PRE = f"{MONO};{SMALL};margin:0;padding:0;background:transparent;white-space:pre-wrap;word-break:normal"
 FRAME = f"border:{LINE};border-radius:8px;max-width:900px;margin:2px 0;overflow:hidden"
 TEXT = "font-size:14px;line-height:1.55;text-align:left;overflow-wrap:break-word"
+SUMMARY = "cursor:pointer;display:list-item;padding:2px 0;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 NOTHING = Markup()
 
@@ -103,8 +104,7 @@ def code_block(text: str, limit: int = 4000) -> Markup:
 
 
 def fold(summary: object, *content: object, opened: bool = False) -> Markup:
-    head = "cursor:pointer;display:list-item;padding:2px 0;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
-    start = Markup(f'<details{" open" * opened} style="{SMALL}"><summary style="{head}">{{}}</summary>')
+    start = Markup(f'<details{" open" * opened} style="{SMALL}"><summary style="{SUMMARY}">{{}}</summary>')
     return start.format(summary) + div("margin:0 0 4px 14px", *content) + Markup("</details>")
 
 

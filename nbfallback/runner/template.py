@@ -6,8 +6,9 @@ r"""Prompts with `{placeholders}`. Pure: a template is parsed once, and no code 
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 from nbfallback.errors import NbfallbackError, UsageError, did_you_mean
 from nbfallback.runner.insertion import LONGEST, as_text
@@ -17,7 +18,8 @@ LONGEST_TEMPLATE = 2_000_000
 # Every repeat that can fail is bounded, so that time is linear in the template's length.
 _NAME = r"[^\W\d]\w{0,199}"
 _LOOKUP = re.compile(rf"""\.({_NAME})|\[(?:(-?\d{{1,18}})|"([^"\n]{{0,200}})"|'([^'\n]{{0,200}})')\]""")
-_PATH = re.compile(rf"(?P<root>{_NAME})(?P<path>(?:{_LOOKUP.pattern})*+)(?::(?P<format>,?(?:\.\d\d?)?[dfeg%]|,))?")
+_FORMAT = re.compile(r",?(?:\.\d\d?)?[dfeg%]|,")
+_PATH = re.compile(rf"(?P<root>{_NAME})(?P<path>(?:{_LOOKUP.pattern})*+)(?::(?P<format>{_FORMAT.pattern}))?")
 _EXPRESSION = re.compile(rf"({_NAME})(?:\.{_NAME})*+[(\[].*")
 _GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}"
 _PROSE = re.compile(
@@ -80,6 +82,18 @@ class Template:
                 raise UsageError(f"With its values the prompt is over the limit of {LONGEST:,} characters. Send less.")
         return "".join(pieces)
 
+    def partial(
+        self, variables: Mapping[str, Any], later: Container[str], note: Callable[[str], None] = _ignore
+    ) -> Self:
+        """A copy with all placeholders filled but those whose root is in `later`, to render many times."""
+        copied = copy(self)
+        copied._parts = [
+            part if isinstance(part, str) or part.root in later else _fill(part, variables, note)
+            for part in self._parts
+        ]
+        copied.names = tuple(name for name in self.names if name in later)
+        return copied
+
     def _parse(self) -> Iterator[str | _Placeholder]:
         for text, fenced in _split_fences(self.source):
             at = 0
@@ -96,6 +110,9 @@ class Template:
         source = f"{{{inside}}}"
         if inside in self._known:
             return _Placeholder(source, inside, fenced=fenced)
+        name, _, format = inside.rpartition(":")
+        if name in self._known and _FORMAT.fullmatch(format):
+            return _Placeholder(source, name, format=format, fenced=fenced)
         if path := _PATH.fullmatch(inside):
             lookups = tuple(
                 (bool(name), name or (int(index) if index else double or single))

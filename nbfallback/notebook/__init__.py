@@ -1,0 +1,1 @@
+"""The magics and what they show. They only parse, call and display: all else is there in plain Python."""

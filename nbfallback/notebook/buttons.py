@@ -1,0 +1,54 @@
+"""Buttons that answer a paused run's questions. Each is tied to one question, so a late click can't answer another."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nbfallback.card import style
+from nbfallback.card.conversation import signature
+from nbfallback.card.facts import MOST_QUESTIONS
+from nbfallback.errors import NbfallbackError, UsageError
+from nbfallback.notebook.widgets import box, button, html, panel
+from nbfallback.run import Run
+from nbfallback.runner.decisions import Question
+
+_LABELS = {
+    "approval": {"approve": "Approve", "deny": "Deny"},
+    "doubt": {"retry": "Retry", "resolve": "Supply result"},
+    "repeat": {"approve": "Do it again", "reuse": "Reuse result", "deny": "Deny"},
+}
+
+
+def decision_buttons(run: Run, on_decided: Callable[[Run], object]) -> Any:
+    """A click records the decision, and leaves it to `on_decided` to continue the run."""
+    from ipywidgets import Text
+
+    questions, complaint = run.pending[:MOST_QUESTIONS], html()
+
+    def decide(question: Question, decision: str, field: Any) -> None:
+        try:
+            if decision != "resolve":
+                getattr(run, decision)(call=question.key, resume=False)
+            elif field.value.strip():
+                run.resolve(field.value, call=question.key, resume=False)
+            else:
+                raise UsageError("Type what the call returned, for the model to read.")
+        except NbfallbackError as error:
+            complaint.value = style.div(style.SMALL, style.glyph("✕", style.RED), style.clip(str(error), 500))
+        else:
+            on_decided(run)
+
+    def row(question: Question) -> Any:
+        controls: list[Any] = []
+        for decision, label in _LABELS[question.reason].items():
+            field = Text(placeholder="or what it returned") if decision == "resolve" else None
+            if decision in question.choices:
+                first = not controls and question.reason == "approval"  # repeating a write is never the default
+                controls += filter(None, [field, button(label, partial(decide, question, decision, field), first)])
+        if len(questions) > 1:
+            controls.append(
+                html(style.span(f"{style.SMALL};{style.MONO}", signature(question.tool, question.arguments)))
+            )
+        return box(*controls, classes=("nbf-row",))
+
+    return panel(*map(row, questions), complaint)
