@@ -2,14 +2,18 @@
 
 from functools import cached_property
 
-from nbfallback.messages import Request, ToolCall, ToolResult
+from nbfallback.messages import REPAIR_OPENING, Message, Request, ToolCall, ToolResult
+
+
+def _is_prompt(message: Message) -> bool:
+    return message.role == "user" and not message.text.startswith(REPAIR_OPENING)
 
 
 class Conversation:
     def __init__(self, request: Request) -> None:
         self.request = request
         messages = request.messages
-        prompts = (at for at in reversed(range(len(messages))) if messages[at].role == "user")
+        prompts = (at for at in reversed(range(len(messages))) if _is_prompt(messages[at]))
         start = next(prompts, -1)
         self.prompt = messages[start].text if start >= 0 else ""
         self._since = messages[start + 1 :]

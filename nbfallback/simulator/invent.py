@@ -3,6 +3,7 @@
 import math
 import re
 from collections import deque
+from contextlib import suppress
 from datetime import date, timedelta
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,7 @@ _MOST_ITEMS = 1000
 _WORD = re.compile(r"[^\W_]+")
 _NUMBER = re.compile(r"(?<![\w.-])-?\d{1,15}(?:\.\d{1,15})?")
 _EMAIL = re.compile(r"\b[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+")
-_DATE = re.compile(r"\b\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])\b")
+_DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b")
 _QUOTED_OR_WORD = re.compile(r"""["“`]([^"”`\n]{1,80})["”`]|(?<!\w)'([^'\n]{1,80})'|([^\W\d_][\w-]+)|[.!?\n]""")
 _PROSE = {"body", "comment", "content", "description", "explanation", "message", "note", "prompt", "query"}
 _PROSE |= {"question", "reason", "reasoning", "subject", "summary", "text", "title"}
@@ -60,6 +61,13 @@ class Clues:
                 name_ended_at = found.end()
             opening = not (double or single or word)
         return deque(dict.fromkeys(names))
+
+    @cached_property
+    def day(self) -> date | None:
+        for written in _DATE.findall(self.text):
+            with suppress(ValueError):
+                return date.fromisoformat(written)
+        return None
 
     def pick(self, path: str, choices: int) -> int:
         # CRC is linear, so its low bits alone would make the fields of one answer move together.
@@ -165,9 +173,8 @@ class _Inventor:
     def _string(self, form: str | None, path: tuple[str, ...]) -> str:
         clues, field = self._clues, set(words_in(path[-1] if path else "text"))
         if form in ("date", "date-time") or "date" in field:
-            found = _DATE.search(clues.text)
-            day = found[0] if found else str(date(2025, 1, 1) + timedelta(self._pick(path, 365)))
-            return f"{day}T12:00:00Z" if form == "date-time" else day
+            day = clues.day or date(2025, 1, 1) + timedelta(self._pick(path, 365))
+            return f"{day}T12:00:00Z" if form == "date-time" else str(day)
         if form == "email" or field & {"email", "to", "recipient", "address"}:
             if found := _EMAIL.search(clues.text):
                 return found[0]

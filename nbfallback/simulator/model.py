@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -23,6 +23,8 @@ from nbfallback.messages import (
     as_request,
 )
 from nbfallback.providers.model import ModelStream, Reply
+from nbfallback.providers.prices import FREE, Prices, read_prices
+from nbfallback.providers.settings import read_settings
 from nbfallback.simulator.faults import FAULT_NAMES, FAULT_OPTIONS, Fault, Tries, fail, is_fault, patience
 from nbfallback.simulator.options import number, split_options
 from nbfallback.simulator.script import Script, Scripted, think
@@ -73,6 +75,7 @@ class SimulatedModel:
         reasoning: str = "",
         finish_reason: FinishReason | None = None,
         settings: Json | None = None,
+        prices: Mapping[str, float] | None = None,
         first_output_timeout: float | None = 120,
         idle_timeout: float | None = 300,
     ) -> None:
@@ -90,17 +93,19 @@ class SimulatedModel:
         self.set(health=fault, latency=latency, pace=pace)
         self._script = Script(replies)
         self._tries = Tries(self.spec)
-        self._price = number("price", price)
+        flat = number("price", price)
+        self._prices = Prices(flat, flat) if prices is None else read_prices(prices)
         self._opening = (think(reasoning),) if reasoning else ()
         self._finish_reason = finish_reason
-        self._max_tokens = (settings or {}).get("max_tokens")
+        checked = read_settings(settings)
+        self._max_tokens = checked.max_tokens
         story = {
             "script": self._script.identity,
             "fault": msgspec.to_builtins(self.fault),
             "latency": self.latency,  # It decides who wins a hedge, and whether a deadline is missed.
-            "price": self._price,
+            "prices": self._prices != FREE and msgspec.to_builtins(self._prices),
             "finish_reason": finish_reason,
-            "settings": settings,
+            "settings": msgspec.to_builtins(checked),
         }
         self.identity = {key: value for key, value in story.items() if value}
 
@@ -125,7 +130,7 @@ class SimulatedModel:
         self.latency, self.pace = latency, pace
 
     def price(self, usage: Usage) -> float:
-        return float(self._price * (usage.input_tokens + usage.output_tokens) / 1e6)
+        return self._prices.cost(usage)
 
     def stream(self, request: str | Request, /) -> ModelStream:
         return ModelStream(self._reply(as_request(request)))
@@ -232,7 +237,7 @@ def simulate(
     )
 
 
-def from_spec(name: str, *, called: str | None = None, prices: Any = None, **config: Any) -> SimulatedModel:
+def from_spec(name: str, *, called: str | None = None, **config: Any) -> SimulatedModel:
     """The model for `sim/<name>`, such as `ok`, `429:rate=0.3` or `ok:backup:latency=1`."""
     behaviour, options = split_options(name, ("latency", "pace", "price", *FAULT_OPTIONS))
     of_fault = {option: options.pop(option) for option in FAULT_OPTIONS if option in options}

@@ -23,6 +23,7 @@ from nbfallback.messages import (
 from nbfallback.simulator.script import call_id
 
 Role = Literal["user", "assistant", "tool"]
+Kind = Literal["text", "reasoning", "call"]
 SIGNATURE = "c2ltdWxhdGVk"
 CREATED = 1_735_689_600
 
@@ -38,7 +39,7 @@ class Asked(Value, frozen=True):
 class Block:
     """A run of text, a run of reasoning, or one tool call."""
 
-    kind: Literal["text", "reasoning", "call"]
+    kind: Kind
     index: int
     position: int = 0
     id: str = ""
@@ -89,15 +90,18 @@ class Speaker(ABC):
         """What the provider sends before it has any output."""
 
     def say(self, delta: TextDelta | ReasoningDelta | ToolCallDelta) -> bytes:
-        at = len(self.blocks)
+        at, block = len(self.blocks), None
         if isinstance(delta, ToolCallDelta):
-            text, starts = delta.arguments, bool(delta.name)
-            block = Block("call", at, delta.position, call_id(self.asked.request, delta.position), delta.name)
+            text = delta.arguments
+            if delta.name:
+                block = Block("call", at, delta.position, call_id(self.asked.request, delta.position), delta.name)
         else:
-            block = Block("text" if isinstance(delta, TextDelta) else "reasoning", at)
-            text, starts = delta.text, not self.blocks or self.blocks[-1].kind != block.kind
+            text = delta.text
+            kind: Kind = "text" if isinstance(delta, TextDelta) else "reasoning"
+            if not at or self.blocks[-1].kind != kind:
+                block = Block(kind, at)
         frames = b""
-        if starts:
+        if block:
             frames = self._end_last() + self._begin(block)
             self.blocks.append(block)
         if text:
