@@ -1,5 +1,6 @@
 """What a card says about a run, whatever its format."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,8 +30,8 @@ class Extras(NamedTuple):
     format: str = "markdown"
     notes: Sequence[str] = ()
     log: str = ""
-    variable: str | None = None
-    """The name that holds the run, for advice that can be typed as it stands."""
+    variable: str | None = "run"
+    """The name that holds the run, if any does, for advice that can be typed as it stands."""
 
 
 STATUSES = {
@@ -48,7 +49,7 @@ _ENDINGS = {
 
 
 def byline(run: RunView) -> str:
-    """What follows the status: the winner, and whom it stood in for."""
+    """What follows the status."""
     if not run.model:
         return ""
     model = style.one_line(run.model, 80)
@@ -104,10 +105,12 @@ def _listed(calls: Sequence[Call]) -> str:
     return names + f" and {len(calls) - 5:,} more" * (len(calls) > 5)
 
 
-def advice(questions: Sequence[Question], variable: str | None) -> str:
+def advice(run: RunView, questions: Sequence[Question], variable: str | None) -> str:
     """How to answer in code."""
-    text = " ".join(dict.fromkeys(question.advice for question in questions))
-    return text.replace("run.", f"{variable}.") if variable else text
+    if variable:
+        return " ".join(dict.fromkeys(question.advice for question in questions)).replace("run.", f"{variable}.")
+    flags = {"--result TEXT" if choice == "resolve" else f"--{choice}": 0 for q in questions for choice in q.choices}
+    return f"Answer with %agent resume {shlex.quote(run.id)} {' or '.join(flags)}"
 
 
 def body(run: RunView) -> tuple[str, bool]:
@@ -122,11 +125,11 @@ def body(run: RunView) -> tuple[str, bool]:
 def totals(run: RunView) -> list[str]:
     usage, state = run.usage, run.state
     cached = f" ({usage.cache_read_tokens:,} cached)" * bool(usage.cache_read_tokens)
-    tokens = f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+    tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
     served = state.steps[-1].attempts[-1].served_model if state.steps and state.steps[-1].attempts else None
     facts = [
-        f"tokens: {tokens}" if usage.input_tokens or usage.output_tokens else "",
-        style.money(run.cost) + " when first run" * bool(run.replayed and run.cost),
+        tokens if usage.input_tokens or usage.output_tokens else "",
+        style.money(run.cost) + " at the time" * bool(run.replayed and run.cost),
         f"served as {style.one_line(served, 60)}" if served and served not in (run.model or served) else "",
         f"follows {style.one_line(state.header.parent, 60)}" if state.header.parent else "",
     ]

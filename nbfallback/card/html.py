@@ -1,6 +1,6 @@
 """The card as HTML."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from markupsafe import Markup
 
@@ -10,7 +10,6 @@ from nbfallback.card.facts import Extras, Mark
 from nbfallback.card.markdown import LONGEST, markdown
 from nbfallback.card.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, span
 from nbfallback.card.timeline import lay_out, length, timeline
-from nbfallback.runner.decisions import Question
 from nbfallback.runner.view import RunView
 
 _LONGEST_ARGUMENTS = 50_000
@@ -20,8 +19,9 @@ def card(run: RunView, extras: Extras) -> Markup:
     state = run.state
     bars = lay_out(state.steps, state.pin.model if state.pin else None)
     text, partial = facts.body(run)
-    when = style.duration(length(bars)) + f" on {style.date(state.records[-1].at)}" * run.replayed
-    source = "from the journal, no request sent" if run.replayed else "live" if extras.log else ""
+    source = "live" if extras.log else ""
+    if run.replayed:
+        source = style.varying(f"recorded {style.date(state.records[-1].at)}") + ", no request sent"
     log = Markup(f'<pre class="nbf-log" style="{style.PRE};max-height:280px;overflow:auto">{{}}</pre>')
     return style.frame(
         header(facts.STATUSES[run.status], facts.byline(run), facts.marks(run)),
@@ -30,9 +30,9 @@ def card(run: RunView, extras: Extras) -> Markup:
         div(f"margin:10px 14px -4px;{SMALL};{MUTED}", "Partial text, not an answer:") if partial else NOTHING,
         answer(text, "json" if state.request.output and extras.format == "markdown" else extras.format),
         *(style.callout(note.colour, note.text) for note in facts.notes(run, extras)),
-        _questions(run.pending, extras.variable),
+        _questions(run, extras.variable),
         footer(
-            [*facts.totals(run), style.varying(when), source],
+            [*facts.totals(run), style.varying(style.duration(length(bars))), source],
             run.id,
             style.fold(span(MUTED, "Events"), log.format(extras.log)) if extras.log else NOTHING,
         ),
@@ -42,8 +42,8 @@ def card(run: RunView, extras: Extras) -> Markup:
 def header(status: Mark, byline: str, marks: Iterable[Mark] = ()) -> Markup:
     title = style.glyph(status.symbol, status.colour), span("font-weight:600", status.label), " ", byline
     row = "display:flex;flex-wrap:wrap;align-items:center;gap:4px 6px;padding:7px 14px;font-size:13px"
-    badges = (style.badge(*mark) for mark in marks)
-    return div(f"{row};background:{FILL};border-bottom:{LINE}", div("flex:1 1 auto;min-width:0", *title), *badges)
+    badges = div("display:flex;flex-wrap:wrap;gap:4px 6px", *(style.badge(*mark) for mark in marks))
+    return div(f"{row};background:{FILL};border-bottom:{LINE}", div("flex:1 1 auto;min-width:0", *title), badges)
 
 
 def footer(totals: Iterable[str], run_id: str, below: Markup = NOTHING) -> Markup:
@@ -67,14 +67,15 @@ def answer(text: str, format: str = "markdown") -> Markup:
     return Markup('<div class="nbf-answer" style="padding:3px 14px;overflow:auto">{}</div>').format(shown)
 
 
-def _questions(questions: Sequence[Question], variable: str | None) -> Markup:
+def _questions(run: RunView, variable: str | None) -> Markup:
+    questions = run.pending
     asked = [
         style.callout(
             style.AMBER,
             span(f"{MONO};font-weight:600", style.one_line(question.tool, 64)),
             f" {style.printable(question.situation)}.",
             style.code_block(pretty(question.arguments), _LONGEST_ARGUMENTS),
-            span(f"{SMALL};{MUTED}", facts.advice([question], variable)),
+            span(f"{SMALL};{MUTED}", facts.advice(run, [question], variable)),
         )
         for question in questions[: facts.MOST_QUESTIONS]
     ]

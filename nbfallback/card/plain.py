@@ -33,7 +33,7 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def bar_line(bar: timeline.Bar, width: int = 0) -> str:
+def _bar(bar: timeline.Bar, width: int) -> str:
     name = style.one_line(bar.attempt.model, 80)
     return f"  {bar.mark[0]} {name:{width}}  {bar.verdict} [{style.duration(bar.attempt.seconds)}]"
 
@@ -45,7 +45,7 @@ def _head(run: RunView) -> Iterator[str]:
     bars = timeline.lay_out(state.steps, state.pin.model if state.pin else None)
     width = min(max((len(bar.attempt.model) for bar in bars), default=0), 40)
     for bar in timeline.abridge(bars):
-        yield f"  {bar}" if isinstance(bar, str) else bar_line(bar, width)
+        yield f"  {bar}" if isinstance(bar, str) else _bar(bar, width)
     for item in conversation.abridge_work(state.steps):
         if isinstance(item, Call):
             outcome, content = conversation.outcome_of(item)
@@ -64,5 +64,5 @@ def _foot(run: RunView, extras: Extras) -> Iterator[str]:
         call = f"{style.one_line(question.tool, 64)}({style.clip(question.arguments, 4000)})"
         yield f"{call} {style.printable(question.situation)}."
     if run.pending:
-        yield facts.advice(run.pending, extras.variable)
+        yield facts.advice(run, run.pending, extras.variable)
     yield " · ".join([*facts.totals(run), *["no request sent"] * run.replayed, f"run {run.id}"])

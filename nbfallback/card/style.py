@@ -48,7 +48,7 @@ def count(number: int, noun: str) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
-        return f"{max(seconds * 1000, 0):.0f} ms"
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
 
 

@@ -40,7 +40,7 @@ class Bar(NamedTuple):
         if attempt.outcome == RUNNING:
             words = "waiting" if attempt.first_output is None else "streaming"
         else:
-            words = "answered" if attempt.outcome == "ok" else describe(attempt.outcome, attempt.http_status)
+            words = "replied" if attempt.outcome == "ok" else describe(attempt.outcome, attempt.http_status)
         marks = {"injected": attempt.injected, "hedge": attempt.hedged, "pinned": self.pinned, "kept": self.kept}
         return " · ".join([words, *(mark for mark, applies in marks.items() if applies)])
 
@@ -96,9 +96,8 @@ def timeline(bars: Sequence[Bar], most: int = MOST_ROWS) -> Markup:
 
 def _row(bar: Bar, total: float, step: str) -> Markup:
     attempt, (symbol, colour) = bar.attempt, bar.mark
-    times = style.duration(attempt.seconds)
-    if attempt.first_output is not None:
-        times = f"first {style.duration(attempt.first_output)} · {times}"
+    first = "" if attempt.first_output is None else f"first token {style.duration(attempt.first_output)}"
+    figures = "text-align:right;white-space:nowrap"
     name = span(MONO, style.one_line(attempt.model, 80))
     return div(
         "display:flex;flex-wrap:wrap;align-items:center;gap:0 12px;padding:2px 0",
@@ -108,9 +107,10 @@ def _row(bar: Bar, total: float, step: str) -> Markup:
             div("flex:0 0 130px", bar.verdict),
         ),
         div(
-            "flex:3 1 260px;display:flex;align-items:center;gap:12px",
+            "flex:3 1 290px;display:flex;align-items:center;gap:8px",
             div(f"flex:1 1 0%;height:8px;border-radius:4px;background:{style.FILL}", _bar(bar, total, colour)),
-            div(f"flex:0 0 128px;text-align:right;white-space:nowrap;{MUTED}", style.varying(times)),
+            div(f"flex:0 0 110px;{figures};font-size:11px;{MUTED}", style.varying(first)),
+            div(f"flex:0 0 46px;{figures}", style.varying(style.duration(attempt.seconds))),
         ),
     )
 
@@ -124,7 +124,7 @@ def _bar(bar: Bar, total: float, colour: str) -> Markup:
     shape = "height:8px;border-radius:4px"
     return Markup(
         f'<div class="nbf-g" style="margin-left:{left:.1f}%;width:{width:.1f}%">'
-        f'<div style="{shape};overflow:hidden;background:{style.tint(colour, 0.4)}">'
+        f'<div style="{shape};overflow:hidden;background:{style.tint(colour, 0.5)}">'
         f'<div class="nbf-g" style="margin-left:{100 * silent:.1f}%;width:{100 - 100 * silent:.1f}%">'
         f'<div style="height:8px;background:{colour}"></div></div></div></div>'
     )

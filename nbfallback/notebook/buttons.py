@@ -41,7 +41,7 @@ def decision_buttons(run: Run, on_decided: Callable[[Run], object]) -> Any:
     def row(question: Question) -> Any:
         controls: list[Any] = []
         for decision, label in _LABELS[question.reason].items():
-            field = Text(placeholder="or what it returned") if decision == "resolve" else None
+            field = Text(placeholder="What it returned") if decision == "resolve" else None
             if decision in question.choices:
                 first = not controls and question.reason == "approval"  # repeating a write is never the default
                 controls += filter(None, [field, button(label, partial(decide, question, decision, field), first)])

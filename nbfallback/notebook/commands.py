@@ -117,7 +117,13 @@ def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
     elif options.decision:
         getattr(run, options.decision)(resume=False)
     extras = Extras(options.format or magics.format, variable=outlet.name)
-    Showing(agent, outlet, extras, options.background).show(agent.stream_resume(run))
+    try:
+        stream = agent.stream_resume(run)
+    except UsageError as error:
+        if options.decision or options.result is not None:
+            raise UsageError(f"Your answer is recorded. {error}") from None
+        raise
+    Showing(agent, outlet, extras, options.background).show(stream)
 
 
 def _stop(magics: AgentMagics, words: list[str]) -> None:

@@ -16,7 +16,7 @@ FORMATS = ("markdown", "text", "json", "code")
 
 def _setting(trait: Any, help: str) -> Any:
     trait.help, trait.allow_none = help, True
-    return trait.tag(config=True, help=help)
+    return trait.tag(config=True)
 
 
 @magics_class
