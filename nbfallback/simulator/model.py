@@ -126,7 +126,7 @@ class SimulatedModel:
         latency = self.latency if latency is None else number("latency", latency)
         pace = self.pace if pace is None else number("pace", pace)
         if health is not None:
-            self.fault = None if health in _HEALTHY else fail(health)
+            self.fault = None if str(health).lower() in _HEALTHY else fail(health)
         self.latency, self.pace = latency, pace
 
     def price(self, usage: Usage) -> float:

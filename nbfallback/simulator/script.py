@@ -6,9 +6,10 @@ gets the reply that it would have got in the first.
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import msgspec
@@ -150,9 +151,11 @@ def _fingerprint(value: object) -> Any:
         case CodeType():
             return [value.co_code.hex(), value.co_names, _fingerprint(value.co_consts)]
         case FunctionType():
-            closed = [cell.cell_contents for cell in value.__closure__ or ()]
-            constants = tuple(item for item in closed if not callable(item))
-            return _fingerprint((value.__code__, value.__defaults__, constants))
+            return _fingerprint((value.__code__, value.__defaults__, value.__closure__))
+        case CellType():
+            with suppress(ValueError):  # The variable has no value yet.
+                if not callable(value.cell_contents):
+                    return _fingerprint(value.cell_contents)
         case MethodType():
             return _fingerprint(value.__func__)
         case partial():

@@ -68,6 +68,11 @@ async def test_a_function_replies_or_fails_by_the_request():
     assert (await failure(model, "bad")).kind == "bad_request"
 
 
+async def test_a_function_may_refer_to_its_own_model():
+    model = simulate(lambda request: f"Request {model.request_count}.")
+    assert (await ask(model)).text == "Request 1."
+
+
 async def test_faults_take_turns_before_the_reply_that_follows_them():
     model = simulate(fail(429, times=1), fail(503, times=2), "Here.")
     assert [await outcome(model) for _ in range(5)] == [429, 503, 503, "ok", 429]
