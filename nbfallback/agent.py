@@ -1,16 +1,16 @@
 """The agent: models, tools and a journal, and the ways to run them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from nbfallback.errors import UsageError
+from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.events import Event
-from nbfallback.fallback.chain import Models, as_chain
+from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.history import Journal, PathLike
 from nbfallback.messages import Request, well_formed
 from nbfallback.portal import block_on
@@ -20,11 +20,18 @@ from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.live import recall, recorded_chain
 from nbfallback.runner.loop import Execution
 from nbfallback.runner.output import as_output
-from nbfallback.runner.setup import Host, Limits, Setup, ignore
+from nbfallback.runner.setup import Host, Limits, OnRepeat, Setup, ignore
 from nbfallback.runner.tools import toolbox
 from nbfallback.streams import AsyncRunStream, RunStream
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from nbfallback.batch.engine import Batch
+    from nbfallback.batch.tally import BatchProgress
+
 OnEvent = Callable[[Event], None]
+OnProgress = Callable[["BatchProgress"], None]
 
 
 class Agent:
@@ -67,6 +74,31 @@ class Agent:
         self._limits = Limits(retries, max_steps, max_cost, claim_ttl, replay_only)
         self._has_own_journal = journal is not None
         self.journal = Journal(journal)
+        self.partial: DataFrame | None = None
+        """The rows so far, if the latest `map` was interrupted or stopped."""
+
+    @property
+    def model(self) -> Chain | None:
+        """The candidates that it was given."""
+        return self._chain
+
+    def replace(self, **changes: Any) -> "Agent":
+        """A copy with some of the constructor's arguments changed."""
+        tools, undeclared = self._toolbox or ({}, ())
+        given = [each.function if name in undeclared else each for name, each in tools.items()]
+        arguments = {
+            "model": self._chain,
+            "tools": given if self._toolbox else None,
+            "system": self._system,
+            "output": self._output and self._output.kind,
+            "journal": self.journal,
+            **vars(self._limits),
+        }
+        for name in changes.keys() - arguments.keys():
+            raise UsageError(f"An agent has no argument {name!r}.{did_you_mean(name, arguments)}")
+        copy = Agent(**arguments | changes)
+        copy._has_own_journal &= self._has_own_journal or "journal" in changes
+        return copy
 
     def __repr__(self) -> str:
         tools = f" with {', '.join(self._toolbox[0])}" if self._toolbox and self._toolbox[0] else ""
@@ -138,6 +170,61 @@ class Agent:
     async def aresume(self, run: Run | str, *, on_event: OnEvent = ignore) -> Run:
         return await perform(self._resumption(run), Host(on_event))
 
+    def stream_resume(self, run: Run | str) -> RunStream:
+        """Like `resume`, giving the events as they happen."""
+        return RunStream(self._resumption(run))
+
+    def map(
+        self,
+        frame: "DataFrame",
+        template: str,
+        *,
+        jobs: int = 8,
+        sample: int = 1,
+        on_repeat: OnRepeat = "ask",
+        variables: Mapping[str, Any] | None = None,
+        client: Any = None,
+        on_progress: OnProgress | None = None,
+    ) -> "DataFrame":
+        """One durable run a row. Running it again pays only for the rows that have no answer yet.
+
+        The result has the frame's index, and the columns `text` (or the output type's fields), `model`, `status`,
+        `error`, `cost` and `run_id`. A row's failure is that row's `error`; one that would hit every row is raised.
+        An interrupt saves the calls in flight, and a second cancels them. The rows so far are then `agent.partial`.
+
+        Args:
+            frame: The rows.
+            template: The prompt, with `{column}` wherever a row's value goes.
+            jobs: How many rows are worked on at once. Sync tools run in worker threads.
+            sample: Another number asks for other answers.
+            on_repeat: For a write that a run outside this batch has done: pause the row, do it again, or reuse it.
+            variables: Values for the placeholders that are not columns.
+            client: A Dask client, whose workers must share the journal.
+            on_progress: Called with a `BatchProgress` as the batch goes on, and at its end.
+        """
+        from nbfallback.batch import drive
+
+        batch = self._batch(frame, template, jobs, sample, on_repeat, variables, client)
+        return drive.block(batch, on_progress, self._keep_partial)
+
+    async def amap(
+        self,
+        frame: "DataFrame",
+        template: str,
+        *,
+        jobs: int = 8,
+        sample: int = 1,
+        on_repeat: OnRepeat = "ask",
+        variables: Mapping[str, Any] | None = None,
+        client: Any = None,
+        on_progress: OnProgress | None = None,
+    ) -> "DataFrame":
+        """The async form of `map`. Cancelling it cancels the calls in flight."""
+        from nbfallback.batch import drive
+
+        batch = self._batch(frame, template, jobs, sample, on_repeat, variables, client)
+        return await drive.run(batch, on_progress, self._keep_partial)
+
     def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
         """The first request that `run` would send. Nothing is sent or written."""
         ledger, _ = self._propose(prompt, None, 1, after, attach)
@@ -148,6 +235,15 @@ class Agent:
     @staticmethod
     def _block(execution: Execution, on_event: OnEvent) -> Run:
         return block_on(lambda task: perform(execution, Host(on_event, task.on_calling_thread)))
+
+    def _batch(self, *arguments: Any) -> "Batch":
+        from nbfallback.batch.engine import Batch
+
+        self.partial = None
+        return Batch(self.journal, self._setup, *arguments)
+
+    def _keep_partial(self, partial: "DataFrame") -> None:
+        self.partial = partial
 
     def _execution(
         self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any

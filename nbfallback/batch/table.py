@@ -1,0 +1,93 @@
+"""A batch's result. Columns and dtypes follow from the schema, so they are the same whichever rows are done."""
+
+import dataclasses
+import datetime
+import enum
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import pandas as pd
+
+from nbfallback.batch.plan import Job
+from nbfallback.journal.tables import frame
+from nbfallback.runner.output import Output
+
+BOOKKEEPING = ("model", "status", "error", "cost", "run_id")
+_DTYPES = {bool: "boolean", int: "Int64", float: "float64", str: pd.Index([""]).dtype}
+
+
+def table(index: "pd.Index[Any]", job_of_row: Sequence[Job], output: Output | None) -> pd.DataFrame:
+    """Rows past the end of `job_of_row` are pending: an interrupt came before they were looked at."""
+    jobs = [*job_of_row, *[Job(-1)] * (len(index) - len(job_of_row))]
+    rows = [
+        # Equal rows are one run, and the first carries its cost, so that the column sums to what was spent.
+        (each.text, each.model, each.status, each.error, each.cost if job.position == position else 0.0, each.run_id)
+        for position, job in enumerate(jobs)
+        for each in [job.outcome]
+    ]
+    result = frame(("text", *BOOKKEEPING), rows)
+    if output:
+        del result["text"]
+        fields = _fields(output.kind)
+        for at, (name, kind) in enumerate(fields.items()):
+            result.insert(at, _column_name(name, fields), _column([_get(job.value, name) for job in jobs], kind))
+    result.index = index
+    return result
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    if hasattr(kind, "model_fields"):
+        return {name: field.annotation for name, field in kind.model_fields.items()}
+    hints = typing.get_type_hints(kind, localns={kind.__name__: kind})
+    return (
+        {each.name: hints[each.name] for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else hints
+    )
+
+
+def _column_name(field: str, fields: Mapping[str, Any]) -> str:
+    name = field
+    while name in BOOKKEEPING or (name != field and name in fields):
+        name = f"output_{name}"
+    return name
+
+
+def _get(answer: Any, field: str) -> Any:
+    value = None if answer is None else answer.get(field) if isinstance(answer, dict) else getattr(answer, field)
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _column(values: list[Any], kind: Any) -> "pd.Series[Any]":
+    column = pd.Series(values, dtype=object)
+    kind = _bare(kind)
+    try:
+        if kind in (datetime.date, datetime.datetime):
+            zoned = any(getattr(value, "tzinfo", None) for value in values)
+            return pd.to_datetime(column, utc=zoned).dt.as_unit("us")
+        dtype = _dtype(kind)
+        return column if dtype is object else pd.Series(values, dtype=dtype)
+    except (TypeError, ValueError, OverflowError):  # such as an integer past 64 bits
+        return column
+
+
+def _bare(kind: Any) -> Any:
+    """The type without constraints, and without the None that every column can hold."""
+    if get_origin(kind) is Annotated:
+        return _bare(get_args(kind)[0])
+    if get_origin(kind) in (typing.Union, types.UnionType):
+        members = {_bare(member) for member in get_args(kind) if member is not types.NoneType}
+        return float if members == {int, float} else members.pop() if len(members) == 1 else object
+    return kind
+
+
+def _dtype(kind: Any) -> Any:
+    is_enum = isinstance(kind, enum.EnumType)
+    if not (is_enum or get_origin(kind) is Literal):
+        return _DTYPES.get(kind, object)
+    listed = kind if is_enum else get_args(kind)
+    choices = [getattr(choice, "value", choice) for choice in listed if choice is not None]
+    kinds = {type(choice) for choice in choices}
+    if kinds == {str}:
+        return pd.CategoricalDtype(choices)
+    return _DTYPES.get(kinds.pop(), object) if len(kinds) == 1 else object
