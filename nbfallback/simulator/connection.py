@@ -4,6 +4,7 @@ A request is answered in a task that is cancelled when the client hangs up, so n
 """
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 from urllib.parse import unquote
@@ -34,6 +35,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        # Otherwise each small write waits 40 ms for the client to acknowledge the one before.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
