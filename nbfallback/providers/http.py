@@ -7,6 +7,7 @@ followed and no cookie kept.
 
 import os
 import ssl
+import sys
 import threading
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
@@ -22,7 +23,7 @@ from nbfallback.errors import ModelError
 from nbfallback.providers import keys
 from nbfallback.providers.proxies import proxy_for
 
-MAX_IDLE_CONNECTIONS = 256
+MAX_IDLE_CONNECTIONS = 128
 KEEP_ALIVE_SECONDS = 30
 MAX_ERROR_BODY = 64 * 1024
 
@@ -147,6 +148,7 @@ class Exchange:
 
     async def __aenter__(self) -> Self:
         self._pool = await _Pool.current()
+        self._callers_error = sys.exception()
         return self
 
     async def send(self) -> None:
@@ -189,14 +191,15 @@ class Exchange:
             raise TimeoutError
         if isinstance(error, httpx.TransportError | ssl.SSLError | UnicodeError):
             verb = "broke" if isinstance(error, _BROKEN) else "failed"
-            raise ModelError(f"The connection to {self._route!r} {verb}: {_reason(error)}", kind="network")
+            reason = _reason(error, self._callers_error)
+            raise ModelError(f"The connection to {self._route!r} {verb}: {reason}", kind="network")
 
 
-def _reason(error: BaseException) -> str:
+def _reason(error: BaseException, unrelated: BaseException | None) -> str:
     """The innermost words, since httpx's own are often empty or just "All connection attempts failed"."""
     reason = "it was closed"
     cause: BaseException | None = error
-    while cause is not None:
+    while cause is not None and cause is not unrelated:
         refused = isinstance(cause, ConnectionError) and cause.errno
         reason = os.strerror(refused) if refused else str(cause) or reason
         cause = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__

@@ -140,7 +140,11 @@ def register_provider(
         raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(protocols)}.")
     usual = next(preset for preset in PRESETS.values() if preset.protocol == protocol)
     key_names = (keys.variable_name(api_key_name),) if api_key_name else ()
-    _providers[name] = Preset(protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header)
+    preset = Preset(protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header)
+    from nbfallback.providers.endpoint import Endpoint
+
+    Endpoint(name, preset, base_url, None, None, None)  # refuses a bad URL now, not at first use
+    _providers[name] = preset
 
 
 def _with_accepted_options(factory: Factory) -> Factory:

@@ -104,7 +104,7 @@ class RemoteModel:
         try:
             async with Exchange(
                 self._endpoint.address(writer.path),
-                {**writer.headers(request), **self._endpoint.headers()},
+                writer.headers(request, self._endpoint.headers()),
                 body,
                 read_timeout=max(first, idle),
             ) as exchange:
@@ -112,8 +112,8 @@ class RemoteModel:
                 with anyio.fail_after(first):
                     await exchange.send()
                 if exchange.status >= 300:
-                    refusal = await exchange.error_body(min(first, TRAILER_SECONDS))
-                    raise failure_of_reply(exchange.status, exchange.headers, refusal)
+                    seconds = min(first, TRAILER_SECONDS)
+                    raise failure_of_reply(exchange.status, exchange.headers, await exchange.error_body(seconds))
                 chunks, flowing = exchange.chunks, False
                 while reader.failure is None:
                     if flowing:
@@ -137,9 +137,13 @@ class RemoteModel:
             failure = error
         for event in reader.end():
             yield event
-        yield self._outcome(reader, failure)
+        outcome = self._outcome(reader, failure)
+        if isinstance(outcome, ModelError):
+            failure = chunk = None  # they are not redacted, and a verbose traceback shows locals
+            raise outcome
+        yield outcome
 
-    def _outcome(self, reader: Reader, interruption: ModelError | None) -> Response:
+    def _outcome(self, reader: Reader, interruption: ModelError | None) -> Response | ModelError:
         cost = self._cost(reader.usage, reader.served_model)
         if reader.finish and reader.failure is None:  # what befell the connection afterwards does not matter
             return reader.response(self.spec, cost)
@@ -157,7 +161,7 @@ class RemoteModel:
         )
         if error.kind == "auth":
             error.advice = self._endpoint.advice_on_refusal() or error.advice
-        raise error
+        return error
 
     def _presentable(self, message: str) -> str:
         """One line with no key and no control character. It is cut last, so that no half of a key is left."""
@@ -170,7 +174,8 @@ def _time_left(reader: Reader, patience: float, since: float) -> float:
     now = monotonic()
     left = since + patience - now
     if reader.finish:
-        left = min(left, reader.finished_at + (CLOSE_SECONDS if reader.closed else TRAILER_SECONDS) - now)
+        grace = CLOSE_SECONDS if reader.closed else TRAILER_SECONDS
+        left = min(left, max(reader.finished_at, since) + grace - now)
     if left <= 0:
         raise TimeoutError
     return left

@@ -46,7 +46,7 @@ def whole(status, body, headers=None):
     return [f"HTTP/1.1 {status} Status\r\n{lines}\r\n".encode() + data]
 
 
-def refusal(status, message="no", headers=None, **fields):
+def refusal(status, /, message="no", headers=None, **fields):
     return whole(status, {"error": {"message": message, **fields}}, headers)
 
 

@@ -49,10 +49,12 @@ class RequestWriter(Writer):
     def _since(self, *version: int) -> bool:
         return self._version is not None and self._version >= version
 
-    def headers(self, request: Request) -> dict[str, str]:
-        # Later versions refuse `temperature` for every model.
-        beta = {"anthropic-beta": "thinking-binding-controls-2026-08-01"} if self._is_bound(request) else {}
-        return {"anthropic-version": "2023-06-01", **beta}
+    def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
+        headers = {"anthropic-version": "2023-06-01", **given}  # later ones refuse `temperature` for every model
+        if self._is_bound(request):
+            betas = [given.get("anthropic-beta"), "thinking-binding-controls-2026-08-01"]
+            headers["anthropic-beta"] = ",".join(filter(None, betas))
+        return headers
 
     def _is_bound(self, request: Request) -> bool:
         """Newer models refuse their own thinking once the system prompt or the tools have changed."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from nbfallback.errors import ErrorKind, ModelError
+from nbfallback.errors import ErrorKind
 from nbfallback.messages import (
     FinishReason,
     Image,
@@ -13,19 +13,20 @@ from nbfallback.messages import (
     Message,
     Reasoning,
     Request,
+    Response,
     Text,
     ToolCall,
     ToolResult,
     Usage,
 )
 from nbfallback.providers import schemas
-from nbfallback.providers.handoff import parse_arguments
+from nbfallback.providers.failures import failure_in_stream
 from nbfallback.providers.presets import Dialect
 from nbfallback.providers.settings import Settings
 from nbfallback.providers.wire import openai_models
-from nbfallback.providers.wire.draft import Block
+from nbfallback.providers.wire.chat_calls import CallJoiner
 from nbfallback.providers.wire.reader import Count, Frame, Reader, Shape
-from nbfallback.providers.wire.writer import Writer, data_url, present
+from nbfallback.providers.wire.writer import Writer, data_url, encode, present
 
 
 class RequestWriter(Writer):
@@ -105,18 +106,6 @@ def _past_call(call: ToolCall) -> Json:
     return {**(call.opaque or {}).get("extras", {}), "id": call.id, "type": "function", "function": function}
 
 
-class _Function(Shape):
-    name: str | None = None
-    arguments: Any = None
-
-
-class _CallPiece(Shape):
-    index: int | None = None
-    id: str | int | None = None
-    type: Any = None
-    function: _Function | None = None
-
-
 class _Content(Shape):
     """Mistral's content may be a list of these."""
 
@@ -132,7 +121,7 @@ class _Delta(Shape):
     reasoning_content: str | None = None
     reasoning_details: list[Json] | None = None
     tool_calls: list[Json] | None = None
-    function_call: _Function | None = None
+    function_call: Json | None = None
 
 
 class _Choice(Shape):
@@ -159,6 +148,7 @@ class _Usage(Shape):
 
 class _Groq(Shape):
     usage: _Usage | None = None
+    error: str | None = None
 
 
 class _Chunk(Frame):
@@ -180,6 +170,7 @@ _CUT_SHORT: dict[str, FinishReason] = {
     "content_filter": "filtered",
 }
 _FAILED: dict[str, ErrorKind] = {"error": "server", "abort": "incomplete", "insufficient_system_resource": "overloaded"}
+_DETAIL_WORDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ReplyReader(Reader):
@@ -188,14 +179,15 @@ class ReplyReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self._refused = False
-        self._calls: list[Block] = []
-        self._by_index: dict[int, Block] = {}
-        self._by_id: dict[str, Block] = {}
+        self._calls = CallJoiner(self.draft)
+        self._details: list[tuple[Json, list[str]]] = []
 
     def read(self, frame: _Chunk) -> None:
         self.served_model = frame.model or self.served_model
         if usage := frame.usage or (frame.x_groq and frame.x_groq.usage):
             self._read_usage(usage)
+        if frame.x_groq and frame.x_groq.error:
+            self.fail(f"The reply was stopped early: {frame.x_groq.error}", "server")
         for choice in frame.choices or ():
             if choice.index:
                 continue
@@ -204,8 +196,8 @@ class ReplyReader(Reader):
             elif choice.message and not self.draft.blocks:  # the server ignored `stream`
                 self._read_delta(choice.message)
             if choice.error:
-                frame.error = choice.error
-            elif reason := choice.finish_reason:
+                self.failure = failure_in_stream(encode(choice.error))
+            elif (reason := choice.finish_reason) and reason != "null":
                 if reason in _FAILED:
                     self.fail(f"The reply ended with the finish reason {reason!r}.", _FAILED[reason])
                 else:
@@ -245,9 +237,9 @@ class ReplyReader(Reader):
             self._refused = True
             draft.text(0, delta.refusal)
         for fields in delta.tool_calls or ():
-            self._read_call(fields)
+            self._calls.add(fields)
         if delta.function_call:
-            self._read_call({"function": msgspec.structs.asdict(delta.function_call)})
+            self._calls.add({"function": delta.function_call})
 
     def _read_content(self, chunks: list[_Content]) -> None:
         for chunk in chunks:
@@ -260,54 +252,24 @@ class ReplyReader(Reader):
 
     def _read_details(self, pieces: list[Json], *, shown: bool) -> None:
         """OpenRouter streams each signed block in pieces, and wants it back whole."""
-        details: list[Json] = self.draft.block(Reasoning, 0).opaque.setdefault("details", [])
+        self.draft.block(Reasoning, 0)  # it comes before the text, even if it has no words
         for piece in pieces:
-            field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(piece.get("type")), "")
+            field = _DETAIL_WORDS.get(str(piece.get("type")), "")
             words = str(piece.get(field) or "")
             self.draft.spend(sum(len(str(value)) for name, value in piece.items() if name not in ("type", "format")))
             if not shown:
                 self.draft.reasoning(0, words)
-            last = details[-1] if details else {}
-            if field and all(last.get(name) == piece.get(name) for name in ("type", "index")):
-                last.update({name: value for name, value in piece.items() if value and name != field})
-                last[field] = str(last.get(field) or "") + words
-            else:
+            last = self._details[-1][0] if self._details else {}
+            if not field or any(last.get(name) != piece.get(name) for name in ("type", "index")):
                 self.draft.spend(100)
-                details.append(present(piece))
+                self._details.append((present(piece), []))
+            detail, wording = self._details[-1]
+            detail.update({name: value for name, value in piece.items() if value})
+            wording.append(words)
 
-    def _read_call(self, fields: Json) -> None:
-        try:
-            piece = msgspec.convert(fields, _CallPiece)
-        except msgspec.ValidationError as error:
-            raise ModelError(f"A tool call is not what the protocol promises: {error}", kind="malformed") from None
-        function = piece.function or _Function()
-        call_id = "" if piece.id in (None, "null") else str(piece.id)
-        known = self._continued_call(piece.index, call_id, function)
-        if known is None and not (call_id or function.name or function.arguments):
-            return
-        block = self.draft.call(
-            known.position if known else len(self._calls), call_id, function.name, function.arguments
-        )
-        if known is None:
-            self._calls.append(block)
-        if piece.index is not None:
-            self._by_index[piece.index] = block
-        self._by_id[block.id] = block
-        if extras := {name: value for name, value in fields.items() if value and name not in piece.__struct_fields__}:
-            self.draft.spend(len(str(extras)))
-            block.opaque.setdefault("extras", {}).update(extras)
-
-    def _continued_call(self, index: int | None, call_id: str, function: _Function) -> Block | None:
-        """The call that this piece adds to. Servers omit, repeat and reuse both indexes and ids."""
-        if index is None and call_id:
-            return self._by_id.get(call_id) or (None if function.name or not self._calls else self._calls[-1])
-        if index is not None and index not in self._by_index:
-            return self._by_id.get(call_id) if call_id and not function.name else None
-        block = self._by_index[index] if index is not None else self._calls[-1] if self._calls else None
-        if block is None or not (function.name and block.name):
-            return block
-        if call_id and block.id:
-            return self._by_id.get(call_id) if call_id != block.id else block
-        opens = isinstance(function.arguments, dict) or str(function.arguments).lstrip().startswith("{")
-        whole = opens and block.pieces and block.pieces[-1].rstrip().endswith("}")
-        return None if function.name != block.name or (whole and parse_arguments(block.content) is not None) else block
+    def response(self, spec: str, cost: float | None) -> Response:
+        for detail, wording in self._details:
+            if field := _DETAIL_WORDS.get(str(detail.get("type"))):
+                detail[field] = "".join(wording)
+            self.draft.block(Reasoning, 0).opaque.setdefault("details", []).append(detail)
+        return super().response(spec, cost)

@@ -175,9 +175,11 @@ class ReplyReader(Reader):
         draft = self.draft
         if item.type == "function_call":
             block = draft.block(ToolCall, key)
-            streamed, whole = block.content, item.arguments
-            rest = whole[len(streamed) :] if isinstance(whole, str) and whole.startswith(streamed) else None
-            draft.call(key, item.call_id, item.name, rest if streamed else whole)
+            streamed = bool(block.pieces)
+            draft.call(key, item.call_id, item.name, None if streamed else item.arguments)
+            if streamed and item.arguments and isinstance(item.arguments, str):
+                draft.spend(len(item.arguments))
+                block.pieces = [item.arguments]  # the finished item has the last word
             block.cut_off = item.status == "incomplete"
             block.opaque = present({"item_id": item.id})
         elif item.type == "message":

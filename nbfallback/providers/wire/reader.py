@@ -86,7 +86,7 @@ class Reader(ABC):
             if self.failure is None and not self.closed:
                 for name, data in self._parser.end():
                     self._event(name, data)
-                self._read_stray(bytes(self._parser.stray).strip())
+            self._read_stray(bytes(self._parser.stray).strip())
             self.draft.release_held()
         except ModelError as error:
             self.failure = error
@@ -97,9 +97,8 @@ class Reader(ABC):
         if not stray or self.failure:
             return
         self._event(b"", stray)
-        if not (
-            self.finish or self.failure or self.draft.blocks or b"data".startswith(stray) or b"event".startswith(stray)
-        ):
+        cut_inside_a_field_name = b"data".startswith(stray) or b"event".startswith(stray)
+        if not (self.finish or self.failure or self.draft.blocks or cut_inside_a_field_name):
             self.fail(f"The reply is not an event stream: {plain_text(stray)}", "malformed")
 
     def _event(self, name: bytes, data: bytes) -> bool:

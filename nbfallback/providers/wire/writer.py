@@ -42,8 +42,9 @@ class Writer(ABC):
         """What goes into the history ahead of its first turn."""
         return []
 
-    def headers(self, request: Request) -> dict[str, str]:
-        return {}
+    def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
+        """The endpoint's headers, with any that the protocol adds."""
+        return given
 
     def body(self, request: Request) -> bytes:
         options = encode(_merged(present(self.options(request)), self.settings.extra_body or {}))
