@@ -36,9 +36,9 @@ def agent_in(namespace: Namespace, options: Options) -> Agent | None:
 
 def journal_for(magics: AgentMagics, namespace: Namespace, options: Options) -> Any:
     if options.journal is not None:
-        return find_journal(namespace, options.journal)
+        return magics.journal_at(find_journal(namespace, options.journal))
     agent = agent_in(namespace, options)
-    return agent.journal if agent else magics.journal
+    return agent.journal if agent else magics.journal_at(magics.journal)
 
 
 def assemble(magics: AgentMagics, namespace: Namespace, options: Options, inherits: bool = False) -> Agent:
@@ -51,8 +51,8 @@ def assemble(magics: AgentMagics, namespace: Namespace, options: Options, inheri
         given["tools"] = find_tools(namespace, options.tools)
     if options.schema:
         given["output"] = look_up(namespace, options.schema, "class", lambda value: isinstance(value, type))
-    if options.journal is not None:
-        given["journal"] = find_journal(namespace, options.journal)
+    if options.journal is not None or not (agent or inherits):
+        given["journal"] = journal_for(magics, namespace, options)
     named = options.model or ([] if inherits else _default_models(magics))
     if agent:
         named = [agent.model] if agent.model and _used(options, _FOR_MODELS) else []
@@ -68,7 +68,7 @@ def assemble(magics: AgentMagics, namespace: Namespace, options: Options, inheri
     given = {name: value for name, value in given.items() if value is not None}
     if agent:
         return agent.replace(**given) if given else agent
-    defaults = {name: getattr(magics, name) for name in (*_LIMITS, *(() if inherits else ("system", "journal")))}
+    defaults = {name: getattr(magics, name) for name in (_LIMITS if inherits else (*_LIMITS, "system"))}
     return Agent(**{name: value for name, value in defaults.items() if value is not None} | given)
 
 

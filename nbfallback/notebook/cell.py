@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from IPython.display import display
-
 from nbfallback.agent import Agent
 from nbfallback.card import Extras
 from nbfallback.card.style import count
@@ -15,6 +13,7 @@ from nbfallback.notebook.names import Namespace, find_attachments, find_run, loo
 from nbfallback.notebook.options import Options, cell_parser, parse, split
 from nbfallback.notebook.outlet import Outlet
 from nbfallback.notebook.showing import Showing
+from nbfallback.notebook.widgets import Slot
 from nbfallback.run import Run
 from nbfallback.runner.template import Template
 
@@ -30,8 +29,7 @@ _FENCED_CODE = re.compile(r"^(`{3,})[^`\n]*\n(.*?)(?:^\1`*[ \t]*$|\Z)", re.MULTI
 
 
 def run_cell(magics: AgentMagics, line: str, body: str, outlet: Outlet) -> None:
-    shell: Any = magics.shell
-    namespace, options = shell.user_ns, parse(cell_parser(), split(line))
+    namespace, options = magics.namespace, parse(cell_parser(), split(line))
     if options.help:
         return print(cell_parser().format_help())
     outlet.name = None if options.dry_run else options.out
@@ -58,7 +56,7 @@ def run_cell(magics: AgentMagics, line: str, body: str, outlet: Outlet) -> None:
     # Not on a replay, or each Run All would add the cell once more.
     if format == "code" and run and not run.replayed:
         blocks = [block[2].rstrip() for block in _FENCED_CODE.finditer(run.text)]
-        shell.set_next_input("\n\n".join(blocks) or run.text.strip(), replace=False)
+        magics.shell.set_next_input("\n\n".join(blocks) or run.text.strip(), replace=False)
 
 
 def _require_sense(options: Options, format: str) -> None:
@@ -109,4 +107,4 @@ def _show_request(agent: Agent, prompt: str, extras: Extras, after: Run | None =
     from nbfallback.card.request import mimebundle
 
     models = agent.model.labels if agent.model else [after.model] if after and after.model else []
-    display(mimebundle(agent.preview(prompt, after=after, attach=attach), models, extras.notes), raw=True)
+    Slot(mimebundle(agent.preview(prompt, after=after, attach=attach), models, extras.notes))

@@ -108,7 +108,7 @@ def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
     if not words or words[0].startswith("-"):
         raise UsageError("Name the run first, by its variable or its id: %agent resume answer")
     name, options = words[0], parse(resume_parser(), words[1:])
-    namespace = magics.shell.user_ns  # type: ignore[union-attr]
+    namespace = magics.namespace
     run = find_run(namespace, name, journal_for(magics, namespace, options))
     outlet.name = options.out or (name if namespace.get(name) is run else None)
     agent = assemble(magics, namespace, options, inherits=True)
@@ -129,7 +129,7 @@ def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
 def _stop(magics: AgentMagics, words: list[str]) -> None:
     from nbfallback.notebook.showing import in_background
 
-    namespace = magics.shell.user_ns  # type: ignore[union-attr]
+    namespace = magics.namespace
     ids = [getattr(namespace[word], "id", word) if word in namespace else word for word in words]
     stopping = [showing for showing, stretch in in_background.copy().items() if not ids or stretch.feed.run_id in ids]
     for showing in stopping:

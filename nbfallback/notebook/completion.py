@@ -12,7 +12,6 @@ _LINE = re.compile(r"\s*(%%agent|%agent|%journal) ([^\n]*)")
 
 
 def matcher(magics: "AgentMagics") -> Any:
-    @context_matcher(identifier="nbfallback")
     def complete(context: Any) -> Any:
         found = _LINE.fullmatch(context.text_until_cursor)
         if not found:
@@ -27,4 +26,4 @@ def matcher(magics: "AgentMagics") -> Any:
         completions = [SimpleCompletion(text, type=kind) for text, kind in offered.items() if text.startswith(fragment)]
         return {"completions": completions, "suppress": True, "matched_fragment": fragment}
 
-    return complete
+    return context_matcher(identifier="nbfallback")(complete)

@@ -1,17 +1,25 @@
 """`%%agent`, `%agent` and `%journal`. Loading them imports nothing heavy; each does that on first use."""
 
 import os
+from functools import cached_property
 from typing import Any
 
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, magics_class, no_var_expand
 from traitlets import Any as Anything
-from traitlets import Bool, Dict, Enum, Float, Int, List, Unicode, Union
+from traitlets import Bool, Dict, Enum, Float, Int, List, Unicode, Union, validate
 
 from nbfallback.notebook.completion import matcher
 from nbfallback.notebook.failures import briefly
 from nbfallback.notebook.outlet import Outlet
 
 FORMATS = ("markdown", "text", "json", "code")
+
+
+class _Url(str):
+    """`%config` prints each setting's repr, and a URL may hold a password."""
+
+    def __repr__(self) -> str:
+        return f"'{self.partition('://')[0]}://…'"
 
 
 def _setting(trait: Any, help: str) -> Any:
@@ -35,10 +43,14 @@ class AgentMagics(Magics):
     replay_only = _setting(Bool(None), "Answer from the journal or fail; never call a model.")
     widgets = _setting(Bool(None), "Show live views and buttons. By default, only where someone is watching.")
 
+    shell: Any
     _raw_cell = ""
 
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return self.shell.user_ns  # type: ignore[no-any-return]
+
     @no_var_expand
-    @cell_magic("agent")
     def agent_cell(self, line: str, cell: str) -> None:
         """Ask an agent. The body is the prompt; running the cell again replays the answer from the journal.
 
@@ -75,14 +87,13 @@ class AgentMagics(Magics):
 
         `%agent help` lists every flag, and `%config AgentMagics` the defaults.
         """
-        outlet = Outlet(self.shell.user_ns, line, cell)  # type: ignore[union-attr]
+        outlet = Outlet(self.namespace, line, cell)
         with briefly(), outlet:
             from nbfallback.notebook.cell import run_cell
 
             run_cell(self, line, self._as_typed(line, cell), outlet)
 
     @no_var_expand
-    @line_magic("agent")
     def agent_line(self, line: str) -> Any:
         """Commands for agents. To ask one something, use `%%agent`.
 
@@ -94,14 +105,13 @@ class AgentMagics(Magics):
         %agent playground                   the outage board
         %agent help                         every flag of %%agent
         """
-        outlet = Outlet(self.shell.user_ns, line)  # type: ignore[union-attr]
+        outlet = Outlet(self.namespace, line)
         with briefly(), outlet:
             from nbfallback.notebook.commands import run_command
 
             return run_command(self, line, outlet)
 
     @no_var_expand
-    @line_magic("journal")
     def journal_line(self, line: str) -> Any:
         """Look into the journal.
 
@@ -112,8 +122,21 @@ class AgentMagics(Magics):
         with briefly():
             from nbfallback.notebook.inspector import journal_magic
 
-            where = self.journal
-            return journal_magic(line, os.fspath(where) if isinstance(where, os.PathLike) else where)
+            return journal_magic(line, self.journal_at(self.journal))
+
+    def journal_at(self, where: Any) -> Any:
+        """All cells share one journal in memory, or none of them would replay."""
+        return self._memory if where == ":memory:" else os.fspath(where) if isinstance(where, os.PathLike) else where
+
+    @cached_property
+    def _memory(self) -> Any:
+        from nbfallback.history import Journal
+
+        return Journal(":memory:")
+
+    @validate("journal")
+    def _hide_password(self, proposal: Any) -> Any:
+        return _Url(proposal.value) if isinstance(proposal.value, str) and "://" in proposal.value else proposal.value
 
     def _note_cell(self, info: Any) -> None:
         self._raw_cell = info.raw_cell or ""
@@ -132,5 +155,8 @@ def register(shell: Any) -> None:
         return
     magics = AgentMagics(shell)
     shell.register_magics(magics)
+    shell.register_magic_function(magics.agent_cell, "cell", "agent")
+    shell.register_magic_function(magics.agent_line, "line", "agent")
+    shell.register_magic_function(magics.journal_line, "line", "journal")
     shell.events.register("pre_run_cell", magics._note_cell)
     shell.Completer.custom_matchers.append(matcher(magics))

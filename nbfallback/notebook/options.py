@@ -7,7 +7,7 @@ import shlex
 from functools import cache, partial
 from typing import Any
 
-from nbfallback.errors import UsageError
+from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.flags import Parser
 from nbfallback.notebook.magics import FORMATS
 
@@ -36,9 +36,8 @@ def parse(parser: Parser, words: list[str]) -> Options:
     options, others = parser.parse_known_args(words)
     for word in others:
         if word.startswith("-"):
-            parser.parse_known_args([f"-{word}"] if len(word) > 2 else [])  # offers the nearest long flag
-            hint = f"Did you mean '-{word}'?" if len(word) > 2 else "See `%agent help`."
-            raise UsageError(f"There is no flag {word}. {hint}")
+            hint = did_you_mean(word, parser._option_string_actions) if len(word) > 2 else ""
+            raise UsageError(f"There is no flag {word}.{hint or ' See `%agent help`.'}")
     if options.tools is not None:
         # A model that follows the tools is no tool: a function's name has no slash.
         others += [word for word in options.tools if "/" in word]

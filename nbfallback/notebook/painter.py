@@ -8,10 +8,12 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import copy_context
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from nbfallback.card.style import one_line
 from nbfallback.notebook.feed import Feed
+from nbfallback.notebook.threads import in_thread
 from nbfallback.notebook.widgets import Slot
 
 FRAME_SECONDS = 0.04
@@ -46,32 +48,29 @@ class Painter:
         self._feed, self._slot, self._widgets = feed, slot, widgets
         self._as_markdown, self._on_stop = as_markdown, on_stop
         self._stopping = False
-        self._wake = threading.Lock()
-        self._wake.acquire()
-        self._thread = threading.Thread(
-            target=copy_context().run, args=[self._run], name="nbfallback view", daemon=True
-        )
+        self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe to interrupt
+        self._painting = threading.Lock()
 
     def start(self) -> None:
         if self._widgets or (sys.stdout.isatty() and not self._on_stop):
-            self._thread.start()
+            in_thread(self._run)
 
     def stop(self) -> None:
         """Returns once the view has left its slot."""
         self._stopping = True
-        if self._wake.locked() and self._thread.is_alive():
-            self._wake.release()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._wake.put(None)
+        with self._painting:
+            pass
 
     def _next_frame(self) -> bool:
-        self._wake.acquire(timeout=FRAME_SECONDS)
+        with suppress(Empty):
+            self._wake.get(timeout=FRAME_SECONDS)
         return not self._stopping
 
     def _run(self) -> None:
-        while self._next_frame():
-            if self._feed.is_live:
-                return self._animate()
+        with self._painting:
+            if self._next_frame():
+                self._animate()
 
     def _animate(self) -> None:
         from nbfallback.notebook.live import LiveView
@@ -81,7 +80,7 @@ class Painter:
             view.paint()
             if isinstance(view, LiveView):
                 self._slot.show(view.widget)
-            while not self._stopping and self._next_frame():
+            while self._next_frame():
                 view.paint()
         finally:
             self._slot.clear()

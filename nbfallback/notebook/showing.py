@@ -7,7 +7,6 @@ background. However a run ends, its variable is set and its view is closed.
 import atexit
 import threading
 from collections.abc import Iterator
-from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from nbfallback.notebook.failures import shorten
 from nbfallback.notebook.feed import Feed
 from nbfallback.notebook.outlet import NoRun, Outlet
 from nbfallback.notebook.painter import Painter
+from nbfallback.notebook.threads import in_thread
 from nbfallback.notebook.widgets import Slot, close, shows_widgets
 from nbfallback.run import Run
 from nbfallback.streams import RunStream
@@ -120,7 +120,7 @@ class Showing:
         if not self._widgets:
             slot.show(notice("running", "It runs in the background. `%agent stop` stops it."))
         in_background[self] = stretch
-        threading.Thread(target=copy_context().run, args=[finish], name="nbfallback run", daemon=True).start()
+        in_thread(finish)
         return stretch
 
     def _conclude(self, stretch: Stretch) -> None:

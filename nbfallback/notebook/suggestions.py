@@ -59,7 +59,7 @@ def _as(kind: str, texts: Iterable[str]) -> Offers:
 class _Suggester:
     def __init__(self, magics: AgentMagics, before: list[str]) -> None:
         self._magics, self._before = magics, before
-        self._namespace: Namespace = magics.shell.user_ns  # type: ignore[union-attr]
+        self._namespace: Namespace = magics.namespace
 
     def for_flags(self, parser: Any, fragment: str) -> Offers | None:
         actions = parser._option_string_actions
@@ -93,7 +93,7 @@ class _Suggester:
         return None
 
     def _variables(self, kind: str, fits: Any) -> Offers:
-        hidden = self._magics.shell.user_ns_hidden  # type: ignore[union-attr]
+        hidden = self._magics.shell.user_ns_hidden
         ours = (name for name in names_of(self._namespace, fits) if name not in hidden)
         return _as(kind, (name for name in ours if not _is_from_this_package(self._namespace[name])))
 
@@ -119,7 +119,9 @@ class _Suggester:
     def _query(self, query: str) -> list[str]:
         named = dict(zip(self._before, self._before[1:], strict=False)).get("--journal")
         try:
-            journal = Journal(find_journal(self._namespace, named) if named else self._magics.journal)
+            journal = Journal(
+                self._magics.journal_at(find_journal(self._namespace, named) if named else self._magics.journal)
+            )
             with journal.store.driver.reading() as db:
                 return [value for (value,) in db.query(query)]
         except NbfallbackError:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
+from uuid import uuid4
 
 from IPython.core.getipython import get_ipython
-from IPython.display import display
+from IPython.display import publish_display_data
 
 BLANK = {"text/plain": ""}
+_publish: Callable[..., None] = publish_display_data
 
 
 def in_kernel() -> bool:
@@ -33,21 +35,21 @@ class Slot:
     """
 
     def __init__(self, bundle: Mapping[str, Any] = BLANK) -> None:
-        self._handle = display(bundle, raw=True, display_id=True) if in_kernel() else None
-        self._blank = bundle is BLANK
-        if not (self._handle or self._blank):
-            self.show(bundle)
+        self._id = uuid4().hex if in_kernel() else None
+        self._publish(bundle, update=False)
 
     def show(self, content: Any) -> None:
         """A widget or a MIME bundle. A terminal can't change an output, so it gets a new one."""
         if not isinstance(content, Mapping):
             view = {"model_id": content.model_id, "version_major": 2, "version_minor": 0}
             content = {**BLANK, "application/vnd.jupyter.widget-view+json": view}
-        self._blank = content is BLANK
-        if self._handle:
-            self._handle.update(content, raw=True)
-        elif not self._blank:
-            display(content, raw=True)
+        self._publish(content, update=True)
+
+    def _publish(self, bundle: Mapping[str, Any], update: bool) -> None:
+        self._blank = bundle is BLANK
+        options = {"transient": {"display_id": self._id}, "update": update} if self._id else {}
+        if self._id or not self._blank:
+            _publish(dict(bundle), **options)
 
     def clear(self) -> None:
         if not self._blank:

@@ -17,7 +17,7 @@ WHOLE_TABLE = 40_000
 SAMPLE_ROWS, SAMPLE_COLUMNS, SAMPLE_CELL = 20, 60, 200
 MOST_ITEMS = 1_000_000
 DEEPEST = 50
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
 
 
 def as_text(value: Any, source: str, note: Callable[[str], None]) -> str:
@@ -34,11 +34,12 @@ class _Writer:
         self._items += 1
         if depth > DEEPEST or self._items > MOST_ITEMS or self._size > LONGEST:
             raise self._too_much()
-        pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
-        if (numpy and isinstance(value, numpy.ndarray)) or (pandas and isinstance(value, _sequences(pandas))):
+        pandas = sys.modules.get("pandas")
+        if _is_array(value):
             if value.size > MOST_ITEMS:
                 raise self._too_much()
-            value = value.tolist()  # their own text leaves out the middle
+            # An array's own text leaves out the middle, and `tolist` would turn its dates into numbers.
+            value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
         if isinstance(value, dict):
             pairs = (f"{self.write(key, depth + 1)}: {self.write(item, depth + 1)}" for key, item in value.items())
             return f"{{{', '.join(pairs)}}}"
@@ -87,8 +88,11 @@ class _Writer:
         )
 
 
-def _sequences(pandas: Any) -> tuple[type, ...]:
-    return pandas.Index, pandas.api.extensions.ExtensionArray
+def _is_array(value: Any) -> bool:
+    pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
+    if pandas and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+        return True
+    return bool(numpy and isinstance(value, numpy.ndarray))
 
 
 def _short(cell: Any) -> str:

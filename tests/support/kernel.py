@@ -104,7 +104,7 @@ class Kernel:
 
     def value(self, expression):
         """A literal, from the kernel."""
-        return eval(self.run(f"print(repr({expression}))").printed)
+        return eval(self.run(f"print(repr(({expression})))").printed)
 
     def reply(self, message_id):
         """The shell's reply to a request, such as `kernel.client.complete(...)`."""
