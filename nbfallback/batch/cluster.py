@@ -5,13 +5,15 @@ attempts. Dask runs a lost worker's task again; the journal is what makes that s
 """
 
 import asyncio
+import dataclasses
+import io
 import pickle
+import pkgutil
 import socket
 import threading
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -36,21 +38,30 @@ try:
 except ImportError as error:
     raise UsageError("A batch on a cluster needs Dask. Install nbfallback with its `dask` extra.") from error
 
+CLOSE_SECONDS = 10.0
 _LOST = "Its Dask worker died each time that it was tried. Check what its tools do, then run it again."
 
 
-@dataclass
+@dataclasses.dataclass
 class _Briefing:
     order: Order
     budget: Budget
     down: tuple[str, ...]
 
 
-@dataclass
+@dataclasses.dataclass
 class _Return:
     outcome: Outcome | None = None
     attempts: tuple[Attempt, ...] = ()
     fault: Exception | None = None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # A notebook's dataclass travels by value, and pydantic would take a copy of this sentinel for a default.
+        if value is dataclasses.MISSING:
+            return pkgutil.resolve_name, ("dataclasses:MISSING",)
+        return super().reducer_override(value)
 
 
 class ClusterShift(Shift):
@@ -59,7 +70,7 @@ class ClusterShift(Shift):
         if not isinstance(client, distributed.Client):
             raise UsageError(f"client is a dask.distributed.Client, not a {type(client).__name__}.")
         try:
-            payload = cloudpickle.dumps((journal, terms))
+            _Pickler(payload := io.BytesIO()).dump((journal, terms))
         except NbfallbackError:
             raise
         except Exception as error:
@@ -68,7 +79,7 @@ class ClusterShift(Shift):
                 "Have each tool open its own connections and files."
             ) from None
         self._client: Any = client
-        self._post = _Post(payload, self.store.token)
+        self._post = _Post(payload.getvalue(), self.store.token)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -76,7 +87,7 @@ class ClusterShift(Shift):
             await in_worker_thread(self._open)
             yield
         finally:
-            with anyio.CancelScope(shield=True), suppress(Exception):  # the cluster may be gone
+            with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):  # the cluster may be gone
                 await in_worker_thread(lambda: self._client.unregister_worker_plugin(self._post.name))
 
     def _open(self) -> None:
@@ -142,7 +153,7 @@ class _Post(distributed.WorkerPlugin):
         journal, terms = pickle.loads(self._payload)
         store, here = journal.store, socket.gethostname()
         is_remote_file = isinstance(store.driver, FileDriver) and here != self._host
-        if is_remote_file or not store.driver.is_alive(self._token, same_host=True):
+        if is_remote_file or not (journal.exists() and store.driver.is_alive(self._token, same_host=True)):
             raise JournalError(
                 f"The Dask worker on {here} does not share the journal {journal.name}, so it could repeat a write. "
                 "Use a PostgreSQL URL that leads every machine to the same server."

@@ -32,8 +32,15 @@ class Outcome(Struct, frozen=True, gc=False):
 
 
 def answered(run: Run) -> Outcome:
-    caveat = _STALE if run.stale else _ENDINGS.get(run.finish_reason or "")
+    caveat = _STALE if run.stale else _ENDINGS.get(run.finish_reason or "") or _broken_read(run)
     return Outcome("done", run.id, run.cost, run.model, run.text, caveat, run.replayed, run.simulated)
+
+
+def _broken_read(run: Run) -> str | None:
+    """A row has no card of its own, on which this would show."""
+    reads = {call.name: call.result for call in run.tool_calls if call.result and call.result.effect == "read"}
+    broken = next((last for last in reads.values() if last.outcome == "error"), None)
+    return f"The model answered after {broken.name} raised {broken.content:.300}" if broken else None
 
 
 def stopped(run: Run | None, error: Exception) -> Outcome:

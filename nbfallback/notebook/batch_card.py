@@ -150,7 +150,8 @@ def _errors(result: "DataFrame", status: str, verb: str, colour: str) -> Iterato
         first.setdefault(kind, (label, error))
     for kind, rows in kinds.most_common(SHOWN_ERRORS):
         label, error = first[kind]
-        where = f"{style.count(rows, 'row')} {verb}{', such as' if rows > 1 else ':'} {style.one_line(str(label), 40)}"
+        name = style.one_line(str(label), 40)
+        where = f"{rows:,} rows {verb}, such as row {name}:" if rows > 1 else f"Row {name} {verb}:"
         yield Note(f"{where}\n{style.clip(error, 700)}", colour)
     if rest := kinds.total() - sum(rows for _, rows in kinds.most_common(SHOWN_ERRORS)):
         yield Note(f"{style.count(rest, 'other row')} {verb}: see the `error` column.", colour)

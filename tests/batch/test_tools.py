@@ -54,6 +54,21 @@ def test_a_row_that_wrote_and_whose_read_changed_says_that_it_is_stale():
     assert agent.map(PEOPLE, "{name}")["error"].str.startswith("Stale").all() and len(paid) == 3
 
 
+def test_an_answer_given_after_a_read_raised_says_so_until_the_tool_works():
+    ages = {"ann": 1, "bob": 2}
+
+    @tool(effect="read")
+    def age(name: str):
+        return ages[name]
+
+    agent = Agent(simulate(call(age, name="{prompt}"), "{result}"), tools=[age])
+    for _ in range(2):
+        errors = agent.map(PEOPLE, "{name}")["error"].dropna().to_dict()
+        assert errors == {2: "The model answered after age raised KeyError: 'cy'"}
+    ages["cy"] = 3
+    assert agent.map(PEOPLE, "{name}")["error"].isna().all()
+
+
 def test_sync_tools_of_different_rows_run_at_once():
     meeting = threading.Barrier(3, timeout=60)
 

@@ -51,4 +51,5 @@ def weather_an_outage_and_three_kills(journal, rows, jobs):
     assert sum(entry.outcome == "ok" for entry in log) <= rows + 3 * jobs
     assert set(result["model"][outage]) == {"openai-chat/backup"}
     assert 0.1 < (result["model"][: outage.start] == "openai-chat/backup").mean() < 1
+    assert "openai-chat/primary" in set(result["model"][outage.stop :])
     return sum(entry.outcome == "503" for entry in log)
