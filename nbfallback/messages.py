@@ -96,7 +96,7 @@ class Request(Value, frozen=True):
     output: OutputSpec | None = None
 
 
-class Usage(Value, frozen=True):
+class Usage(Value, frozen=True, gc=False):
     """Token counts. Input includes both cache counts and output includes reasoning, for every provider."""
 
     input_tokens: int = 0
@@ -111,7 +111,7 @@ class Usage(Value, frozen=True):
         return cls(*(sum(getattr(usage, field) for usage in known) for field in cls.__struct_fields__))
 
 
-class Attempt(Value, frozen=True):
+class Attempt(Value, frozen=True, gc=False):
     """One try of one candidate."""
 
     model: str

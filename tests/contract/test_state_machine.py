@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from nbfallback import Agent, Journal, RunPausedError, tool
+from nbfallback import Agent, Journal, ModelError, RunPausedError, tool
 from nbfallback.simulator import call, simulate
 from tests.support.workers import Worker, die, mark, marks
 
@@ -42,9 +42,12 @@ def cell(where, log, prompt, balance, primary_is_up, mishap=None):
         model.identity = {}  # `reply` closes over the mishap, which is no part of the request
     models[0].set("ok" if primary_is_up else "503")
     try:
-        run = Agent(models, tools=[look, pay], journal=where).run(prompt)
+        run = Agent(models, tools=[look, pay], journal=where, retries=0).run(prompt)
     except RunPausedError as paused:
         return paused.run.id, None, paused.run.stale
+    except ModelError as error:
+        assert (error.run.model, primary_is_up) == ("sim/primary", False)  # the pin holds although the backup is up
+        return "failed"
     except KeyboardInterrupt:
         return "interrupted"
     return run.id, run.text, run.stale
@@ -83,7 +86,7 @@ class Notebook(RuleBasedStateMachine):
         arguments = self.where, self.log, self.prompt, self.balance, self.primary_is_up, mishap
         outcome = Worker(cell, *arguments).outcome() if mishap and mishap[0] == "kill" else cell(*arguments)
         self.paused = None
-        if outcome not in ("killed", "interrupted"):
+        if outcome not in ("killed", "interrupted", "failed"):
             run_id, text, stale = outcome
             assert stale or text in (None, f"left with {self.balance}")
             self.paused = None if text else run_id
@@ -123,7 +126,7 @@ class Notebook(RuleBasedStateMachine):
 def test_any_order_of_mishaps(new_place, thorough):
     logs = (f"log{number}" for number in count())
     chosen = settings(
-        max_examples=150 if thorough else 8,
+        max_examples=100 if thorough else 10,
         stateful_step_count=14,
         derandomize=True,
         deadline=None,

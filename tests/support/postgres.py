@@ -40,6 +40,10 @@ class Postgres:
     def stop(self, mode="fast"):
         self.run("pg_ctl", "stop", "-w", "-m", mode)
 
+    def close(self):
+        self.stop("immediate")
+        shutil.rmtree(self.folder)
+
     def url(self, database):
         return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
@@ -60,8 +64,7 @@ class Postgres:
 def postgres():
     server = Postgres()
     yield server
-    server.stop("immediate")
-    shutil.rmtree(server.folder)
+    server.close()
 
 
 @pytest.fixture
