@@ -93,6 +93,8 @@ def notes(run: RunView, extras: Extras) -> Iterator[Note]:
         yield Note(_ENDINGS[run.finish_reason], style.AMBER)
     elif run.status == "done" and not run.text.strip():
         yield Note("The model finished without saying anything.", style.AMBER)
+    if run.replayed and extras.format == "code":
+        yield Note("A replay adds no new cell. Copy the code from here.", style.GREY)
     if run.status == "failed" and run.error:
         yield Note(style.clip(run.error, 2000), style.RED)
     if run.status == "interrupted":

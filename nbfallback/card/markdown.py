@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 LONGEST = 200_000
 """Characters that are shown."""
-_MOST_MARKS = 12_000
+_MOST_MARKS = 30_000
 """Past this much syntax, parsing would take seconds, and the text is shown as it is."""
 _MOST_CELLS = 50_000
 

@@ -21,12 +21,21 @@ from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.model import Model
 
 _LIMITS = ("retries", "max_steps", "max_cost", "replay_only")
-_FOR_SPECS = ("api_base", "api_key_name", "timeout", "idle_timeout", *SETTINGS)
-_FOR_MODELS = (*_FOR_SPECS, "provider", "fallback_model", "fallback_provider", "hedge", "restart_midstream", "inject")
+_FOR_EACH_SPEC = ("timeout", "idle_timeout", *SETTINGS)
+_FOR_FIRST_SPEC = ("api_base", "api_key_name", *_FOR_EACH_SPEC)
+_FOR_MODELS = (
+    *_FOR_FIRST_SPEC,
+    "provider",
+    "fallback_model",
+    "fallback_provider",
+    "hedge",
+    "restart_midstream",
+    "inject",
+)
 
 
 def is_model(value: Any) -> bool:
-    return isinstance(value, Model) and not isinstance(value, type)
+    return hasattr(type(value), "stream") and isinstance(value, Model)
 
 
 def agent_in(namespace: Namespace, options: Options) -> Agent | None:
@@ -93,7 +102,9 @@ class _Models:
             self._require_known(named[0])
         first = named if options.provider else list(self._expand(named))
         later = options.fallback_model if options.fallback_provider else list(self._expand(options.fallback_model))
-        if any(map(is_model, first + later)) and (flag := _used(options, _FOR_SPECS)):
+        if any(map(is_model, first + later)) and (
+            flag := _used(options, _FOR_FIRST_SPEC if is_model(first[0]) else _FOR_EACH_SPEC)
+        ):
             raise UsageError(f"{flag} can't change a model that is already made. Give it to resolve_model instead.")
         resolved = iter(self._resolve(*([n for n in names if isinstance(n, str)] for names in (first, later))))
         models = [next(resolved) if isinstance(name, str) else name for name in first + later]

@@ -23,7 +23,7 @@ class _Url(str):
 
 
 def _setting(trait: Any, help: str) -> Any:
-    trait.help, trait.allow_none = help, True
+    trait.help, trait.allow_none = help, trait.default_value is None
     return trait.tag(config=True)
 
 

@@ -22,9 +22,11 @@ class NoRun:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        from nbfallback.errors import RunUnfinishedError
+        from nbfallback import Run, RunUnfinishedError
 
-        raise RunUnfinishedError(f"The cell that sets this variable has no answer. {self.error}")
+        # Other names get the usual error, since completers and variable inspectors probe for them.
+        kind = RunUnfinishedError if hasattr(Run, name) else AttributeError
+        raise kind(f"The cell that sets this variable has no answer. {self.error}")
 
 
 class Outlet:
@@ -51,7 +53,7 @@ class Outlet:
 
     def _is_input(self) -> bool:
         """Whether the cell reads the variable too, so that clearing it would lose what a second try needs."""
-        if re.split(r"[\s,=:]+", _FLAG.sub("", self._line)).count(self.name or " "):
-            return True
-        is_answer = hasattr(type(self._namespace.get(self.name or "")), "attempts")
-        return not is_answer and bool(re.search(rf"\{{{self.name}\b", self._body))
+        if hasattr(type(self._namespace.get(self.name or "")), "attempts"):  # a Run, told without importing it
+            return bool(re.search(rf"(?:--after|^\s*resume)[=\s]+{self.name}(?!\S)", self._line))
+        words = re.split(r"[\s,=:.]+", _FLAG.sub("", self._line))
+        return self.name in words or bool(re.search(rf"\{{{self.name}\b", self._body))

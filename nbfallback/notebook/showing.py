@@ -4,10 +4,8 @@ No cell waits for a click, since a busy kernel receives none: a pause ends the c
 background. However a run ends, its variable is set and its view is closed.
 """
 
-import atexit
 import threading
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -21,7 +19,7 @@ from nbfallback.notebook.feed import Feed
 from nbfallback.notebook.outlet import NoRun, Outlet
 from nbfallback.notebook.painter import Painter
 from nbfallback.notebook.threads import in_thread
-from nbfallback.notebook.widgets import Slot, close, shows_widgets
+from nbfallback.notebook.widgets import HIDE_LOST_WIDGET, Slot, close, note_cell, shows_widgets
 from nbfallback.run import Run
 from nbfallback.streams import RunStream
 
@@ -38,7 +36,7 @@ class Stretch:
         self.stream, self.feed = stream, Feed()
         self.painter: Painter | None = None
         self.error: BaseException | None = None
-        self.is_concluded = False
+        self.is_detached = self.is_concluded = False
         self._events: Iterator[Event] = iter(stream)
 
     def follow(self, until_live: bool = False) -> bool:
@@ -69,6 +67,7 @@ class Showing:
     def __init__(self, agent: Agent, outlet: Outlet, extras: Extras, background: bool) -> None:
         self._agent, self._outlet, self._extras, self._background = agent, outlet, extras, background
         self._widgets = shows_widgets()
+        self._return_to_cell = note_cell()
         self._lock = threading.Lock()
         self._run: Run | None = None
         self._card: Slot | None = None
@@ -82,7 +81,7 @@ class Showing:
         if self._background:
             self._card, self._below = slot, Slot()
         stretch = self._drive(stream, slot)
-        if self in in_background:
+        if stretch.is_detached:
             return None
         if stretch.error:
             raise stretch.error
@@ -121,6 +120,7 @@ class Showing:
             slot.show(notice("running", "It runs in the background. `%agent stop` stops it."))
         in_background[self] = stretch
         in_thread(finish)
+        stretch.is_detached = True
         return stretch
 
     def _conclude(self, stretch: Stretch) -> None:
@@ -165,12 +165,14 @@ class Showing:
         return mimebundle(run, extras)
 
     def _draw(self, bundle: dict[str, str]) -> None:
+        run = self._run
+        if run and run.pending and self._widgets:
+            bundle["text/html"] += HIDE_LOST_WIDGET
         if self._card:
             self._card.show(bundle)
         else:
             self._card = Slot(bundle)
         self.withdraw()
-        run = self._run
         for other, waiting in _asking.copy().items():
             if (run and waiting.id == run.id) or len(_asking) >= MOST_ASKING:
                 other.withdraw()
@@ -197,6 +199,7 @@ class Showing:
 
     def _go_on(self, run: Run) -> None:
         assert self._card
+        self._return_to_cell()
         self.withdraw()
         extras = self._extras
         if not run.pending:
@@ -208,10 +211,10 @@ class Showing:
         self._draw(mimebundle(run, extras))
 
 
-def _withdraw_buttons(*_: object, everywhere: bool = False) -> None:
-    """Those whose questions were answered in code or, as the kernel ends, all."""
+def _withdraw_buttons(*_: object) -> None:
+    """Those whose questions were answered in code."""
     for showing, run in _asking.copy().items():
-        if everywhere or [question.key for question in run.pending] != showing._asked:
+        if [question.key for question in run.pending] != showing._asked:
             showing.withdraw()
 
 
@@ -219,4 +222,3 @@ def _watch_for_decisions() -> None:
     events = get_ipython().events  # type: ignore[union-attr]
     if _withdraw_buttons not in events.callbacks["post_run_cell"]:
         events.register("post_run_cell", _withdraw_buttons)
-        atexit.register(partial(_withdraw_buttons, everywhere=True))

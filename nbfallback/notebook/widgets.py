@@ -1,7 +1,7 @@
 """Widgets as extras: they appear in a blank output, only where someone can use them, and leave nothing behind."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 from uuid import uuid4
@@ -10,6 +10,11 @@ from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
 BLANK = {"text/plain": ""}
+HIDE_LOST_WIDGET = (
+    '<style class="nbf-lost">.jp-OutputArea-child:has(.nbf-lost) + * .jp-OutputArea-output:not(:has(*)) '
+    "{display:none}</style>"
+)
+"""Ends an output that a widget follows. Reopened with another kernel, that would read "model not found"."""
 _publish: Callable[..., None] = publish_display_data
 
 
@@ -26,6 +31,12 @@ def shows_widgets() -> bool:
     return bool(
         (shell.get_parent() or {}).get("content", {}).get("allow_stdin", True) if configured is None else configured
     )
+
+
+def note_cell() -> Callable[[], object]:
+    """A function for a click's handler to call, so that what it prints goes to the cell that is running now."""
+    shell: Any = get_ipython()
+    return partial(shell.set_parent, shell.get_parent()) if in_kernel() else lambda: None
 
 
 class Slot:

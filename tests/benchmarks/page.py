@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 from tests.support.kernel import Kernel
 from tests.support.lab import Lab, serve_lab
-from tests.support.upstream import DONE, END, HEAD, Upstream, answer, finish, frame, text
+from tests.support.upstream import DONE, END, HEAD, Upstream, answer, chunk, finish, frame, text
 
 DELTAS, RATE, PARAGRAPH = 20_000, 2_000, 100
 WATCH = """output => {
@@ -38,8 +38,8 @@ def measure_stream(folder):
             if (early := began + number / RATE - time.time()) > 0:
                 yield early
             sent_at.append(time.time())
-            yield frame(text(f"{number}" + ("\n\n" if number % PARAGRAPH == PARAGRAPH - 1 else " ")))
-        yield from (frame(finish()), frame(DONE), END)
+            yield chunk(frame(text(f"{number}" + ("\n\n" if number % PARAGRAPH == PARAGRAPH - 1 else " "))))
+        yield from (chunk(frame(finish())), chunk(DONE), END)
 
     with serve_lab(folder) as jupyter, Upstream(answer("Ready"), paced) as server:
         lab, frames = Lab(jupyter), []
@@ -59,9 +59,7 @@ def measure_stream(folder):
     numbers = [number for number, _ in seen]
     delays = [1000 * (seen[bisect.bisect_left(numbers, n)][1] - at) for n, at in enumerate(sent_at)]
     p95, megabytes = statistics.quantiles(delays, n=20)[-1], sum(frames) / 1e6
-    print(
-        f"{DELTAS:,} deltas in {sent_at[-1] - sent_at[0]:.1f} s; all arrived: {is_whole}; rate limit tripped: {is_limited}"
-    )
+    print(f"{DELTAS:,} deltas in {sent_at[-1] - sent_at[0]:.1f} s; all arrived: {is_whole}; rate limited: {is_limited}")
     print(f"{len(frames):,} messages, {megabytes:.2f} MB, the final card included")
     print(f"to the page: p50 {statistics.median(delays):.0f} ms, p95 {p95:.0f} ms, most {max(delays):.0f} ms")
     return is_whole and not is_limited and megabytes < 2 and p95 < 100

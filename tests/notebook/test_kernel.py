@@ -23,6 +23,7 @@ def note(line):
 @tool(effect="write", approval=True)
 def send(to: str):
     note(to)
+    print("sending", to)
     return "sent"
 
 @tool(effect="read")
@@ -143,6 +144,7 @@ def test_buttons_carry_a_run_on_in_place(kernel):
     assert (effects(), 'send(to="cy") waiting' in cell.text) == (["ada"], True)
     kernel.click("Approve")
     assert (effects(), kernel.value("a.text"), kernel.widgets) == (["ada", "cy"], "End", {})
+    assert cell.printed == "sending ada\nsending cy\n"
     assert (cell.text.count("Answered"), "Paused" in cell.text) == (1, False)
 
 

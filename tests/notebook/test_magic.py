@@ -1,5 +1,6 @@
 """The magics' flags, defaults and mistakes, in an IPython with no front end."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from nbfallback import Journal, LimitError, ModelError, RunMismatchError, RunPausedError, RunUnfinishedError, UsageError
+from nbfallback.notebook.options import cell_parser, resume_parser
 from nbfallback.providers.registry import hold_key
 from tests.support.upstream import Upstream, answer, refusal
 
+MANUAL = (Path(__file__).parents[2] / "docs" / "magics.md").read_text("utf-8")
 SETUP = """
 from dataclasses import dataclass
 import pandas as pd
@@ -150,6 +153,16 @@ def test_a_variable_that_the_cell_reads_survives_its_refusal(shell):
     shell.fail("%%agent sim/ok --each df -o df\n{text}")
     shell.fail("%%agent sim/okk -o city\nIn {city}?")
     assert (shell["a"].text, len(shell["df"]), shell["city"]) == ("Hi", 2, "Oslo")
+
+
+def test_a_cleared_variable_says_why_and_upsets_nothing(shell):
+    shell.run("%%agent sim/echo --run a -o a\nHi")
+    shell.fail("%%agent sim/ecko --run a -o a\n{a}")
+    assert "'sim/echo'" in repr(shell["a"])
+    assert "'backup'" in str(shell.fail("%%agent backpu\nHi"))
+    assert "has no answer" in str(shell.fail("%%agent --after a\nHi"))
+    assert "has no answer" in str(shell.fail("%%agent sim/echo\n{a}"))
+    assert "NoRun" in shell.run("%whos")
 
 
 def test_a_failure_leaves_the_unfinished_run(shell):
@@ -303,10 +316,14 @@ def test_login_holds_a_key_unseen(shell, monkeypatch):
 
 
 def test_the_manual_and_the_help_name_every_flag(shell):
-    from nbfallback.notebook.options import cell_parser, resume_parser
-
-    manual = (Path(__file__).parents[2] / "docs" / "magics.md").read_text("utf-8")
     shown = shell.run("%agent help") + shell.run("%agent resume --help")
     for flag in {*cell_parser()._option_string_actions, *resume_parser()._option_string_actions} - {"-h", "--help"}:
         assert flag in shown
-        assert flag in manual
+        assert flag in MANUAL
+
+
+def test_the_manuals_cells_run(shell):
+    cells = re.findall(r"```ipython\n(.*?)```", MANUAL, re.DOTALL)
+    for cell in cells:
+        (shell.fail if "-o mail" in cell else shell.run)(cell)
+    assert (shell["mail"].status, shell["answer"].model) == ("done", "sim/ok")

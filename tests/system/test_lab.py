@@ -112,8 +112,11 @@ def test_buttons_go_with_their_kernel(notebook):
     expect(button(page.run(1), "Approve")).to_be_visible()
     page.page.evaluate("panel.sessionContext.restartKernel().then(() => null)")
     expect(button(page.output(1), "Approve")).to_have_count(0)
+    page.save()
+    page.open()
     expect(page.output(1)).to_contain_text("needs your approval")
-    assert "widget-view" not in nbformat.writes(page.save())
+    expect(page.output(1)).to_contain_text("model not found")
+    expect(page.output(1).get_by_text("model not found")).to_be_hidden()
 
 
 def test_the_background_keeps_to_its_cell_and_stops(notebook):
