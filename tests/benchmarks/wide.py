@@ -26,7 +26,8 @@ from nbfallback.simulator import call, serve, simulate
 from tests.support.postgres import Postgres
 
 PROTOCOLS = {"openai-chat": "/v1", "openai-responses": "/v1", "anthropic": "", "google": ""}
-SECTION = "## Findings\n\nPrices in **Oslo** rose by $3, and `rome` fell.\n\n- one\n- two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n"
+SECTION = "## Findings\n\nPrices in **Oslo** rose by $3, and `rome` fell.\n\n- one\n- two\n\n"
+SECTION += "| a | b |\n|---|---|\n| 1 | 2 |\n\n"
 names = (f"case{number}" for number in count())
 
 
