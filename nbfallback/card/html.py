@@ -41,7 +41,7 @@ def card(run: RunView, extras: Extras) -> Markup:
 
 def header(status: Mark, byline: str, marks: Iterable[Mark] = ()) -> Markup:
     title = style.glyph(status.symbol, status.colour), span("font-weight:600", status.label), " ", byline
-    row = "display:flex;flex-wrap:wrap;align-items:center;gap:4px 6px;padding:7px 14px;font-size:13px"
+    row = "display:flex;flex-wrap:wrap;align-items:center;gap:4px 6px;padding:7px 14px;font-size:13px;line-height:20px"
     badges = div("display:flex;flex-wrap:wrap;gap:4px 6px", *(style.badge(*mark) for mark in marks))
     return div(f"{row};background:{FILL};border-bottom:{LINE}", div("flex:1 1 auto;min-width:0", *title), badges)
 

@@ -109,8 +109,8 @@ def _row(bar: Bar, total: float, step: str) -> Markup:
         div(
             "flex:3 1 290px;display:flex;align-items:center;gap:8px",
             div(f"flex:1 1 0%;height:8px;border-radius:4px;background:{style.FILL}", _bar(bar, total, colour)),
-            div(f"flex:0 0 110px;{figures};font-size:11px;{MUTED}", style.varying(first)),
-            div(f"flex:0 0 46px;{figures}", style.varying(style.duration(attempt.seconds))),
+            div(f"flex:0 0 118px;{figures};{MUTED}", style.varying(first)),
+            div(f"flex:0 0 50px;{figures}", style.varying(style.duration(attempt.seconds))),
         ),
     )
 
