@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbfallback.errors import JournalError
-from nbfallback.journal import tables
+from nbfallback.journal import listing, tables, totals
 from nbfallback.journal.files import nearest
-from nbfallback.journal.store import MEMORY, Store, locate, open_store
+from nbfallback.journal.store import MEMORY, POSTGRES_SCHEMES, Store, locate, open_store
 from nbfallback.run import Run
 from nbfallback.runner import transcript
 from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.live import recall
+from nbfallback.runner.setup import require_number
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -69,14 +70,16 @@ class Journal:
     def require(self) -> "Journal":
         """Raise if there is no such journal yet, as when its path was mistyped."""
         if not self.exists():
-            hint = nearest(Path(self._address)) or " Check the path, or run an agent with it first."
-            raise JournalError(f"There is no journal at {self.name}.{hint}")
+            near = "" if self._address.startswith(POSTGRES_SCHEMES) else nearest(Path(self._address))
+            advice = near or " Check where it is, or run an agent with it first."
+            raise JournalError(f"There is no journal at {self.name}.{advice}")
         return self
 
     def _existing(self) -> Store:
         """A journal that is not there yet reads as empty, unless its path looks like a mistake."""
         path = Path(self._address)
-        if not self.exists() and self._address != locate(None) and (nearest(path) or not path.parent.is_dir()):
+        is_given_path = not self._address.startswith(POSTGRES_SCHEMES) and self._address != locate(None)
+        if is_given_path and not self.exists() and (nearest(path) or not path.parent.is_dir()):
             self.require()
         return self.store
 
@@ -85,9 +88,49 @@ class Journal:
             Ledger.load(self._existing(), _id_of(run_id))  # raises, with the nearest id
         return self._existing(), None if run_id is None else _id_of(run_id)
 
-    def runs(self) -> "DataFrame":
-        """A row a run, oldest first."""
-        return tables.runs(self._existing())
+    def runs(
+        self,
+        run_id: str | Run | None = None,
+        *,
+        status: str | None = None,
+        model: str | None = None,
+        search: str | None = None,
+        newest_first: bool = False,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> "DataFrame":
+        """A row a run, oldest first.
+
+        Args:
+            run_id: Only this run.
+            status: `done`, `paused`, `failed`, `interrupted` or `running`.
+            model: The spec of the model that answered, or that the run is pinned to.
+            search: Plain text, in any letter case, to find in the id, prompt, answer or error.
+            newest_first: Turn the order round, before `limit` and `offset` apply.
+            limit: At most this many rows.
+            offset: Skip this many rows first.
+        """
+        require_number("limit", 0 if limit is None else limit, 0, whole=True)
+        require_number("offset", offset, 0, whole=True)
+        store, run_id = self._scope(run_id)
+        rows = listing.find_runs(store, listing.Filter(status, model, search, run_id), newest_first, limit, offset)
+        return tables.frame(listing.Listed._fields, rows)
+
+    def count(self, *, status: str | None = None, model: str | None = None, search: str | None = None) -> int:
+        """How many rows `runs` has with these filters."""
+        return listing.count_runs(self._existing(), listing.Filter(status, model, search))
+
+    def summary(self) -> "DataFrame":
+        """A row a candidate: how its attempts went, how long its answers took, and what it cost."""
+        return tables.frame(totals.Candidate._fields, totals.summarise(self._existing()).candidates)
+
+    def outcomes(self) -> "DataFrame":
+        """How many attempts of each candidate ended in each way."""
+        return tables.frame(totals.Tally._fields, totals.summarise(self._existing()).outcomes)
+
+    def claims(self, run_id: str | Run | None = None) -> "DataFrame":
+        """Who holds each claimed run, and whether that process lives. A run that is named has a row even if free."""
+        return tables.frame(listing.Holder._fields, listing.holders(*self._scope(run_id)))
 
     def attempts(self, run_id: str | Run | None = None) -> "DataFrame":
         """A row for each try of each candidate. What a branch inherited is not listed again."""

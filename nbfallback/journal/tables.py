@@ -12,14 +12,12 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _TYPES = {
-    **dict.fromkeys(["seq", "steps", "sample"], "int64"),
-    **dict.fromkeys(["step", "position", "http_status", "input_tokens", "output_tokens"], "Int64"),
-    **dict.fromkeys(["cost", "seconds", "first_output"], "float64"),
-    **dict.fromkeys(["named", "wrote", "simulated", "inherited", "hedged", "injected", "same"], "bool"),
-    **dict.fromkeys(["at", "created_at", "updated_at", "started_at"], "time"),
+    **dict.fromkeys(["seq", "steps", "sample", "attempts", "wins", "failures", "epoch"], "int64"),
+    **dict.fromkeys(["step", "position", "http_status", "input_tokens", "output_tokens", "pid"], "Int64"),
+    **dict.fromkeys(["cost", "seconds", "first_output", "seconds_p50", "seconds_p95"], "float64"),
+    **dict.fromkeys(["named", "wrote", "simulated", "inherited", "hedged", "injected", "same", "alive"], "bool"),
+    **dict.fromkeys(["at", "created_at", "updated_at", "started_at", "expires_at"], "time"),
 }
-_RUN_COLUMNS = """run_id status model text prompt steps input_tokens output_tokens cost error created_at
-    updated_at parent origin batch sample named wrote simulated""".split()  # noqa: SIM905
 
 
 def frame(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> "DataFrame":
@@ -57,16 +55,6 @@ def _records(store: Store, columns: str, run_id: str | None, *conditions: str) -
         )
 
 
-def runs(store: Store) -> "DataFrame":
-    with store.driver.reading() as db, db.snapshot():
-        rows = db.query(f"SELECT {', '.join(_RUN_COLUMNS)} FROM runs ORDER BY created_at, run_id")
-        claims = db.query("SELECT run_id, owner, claim_until FROM runs WHERE owner IS NOT NULL")
-    live = store.live_runs(claims)
-    # A worker that was killed had no chance to say so.
-    rows = [(row[0], "interrupted", *row[2:]) if row[1] == "running" and row[0] not in live else row for row in rows]
-    return frame(_RUN_COLUMNS, rows)
-
-
 def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
     rows = []
     found = _records(store, "records.run_id, body", run_id, "kind = 'attempt'", "inherited = 0")
@@ -76,19 +64,8 @@ def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
         a = entry.attempt
         tokens = (a.usage.input_tokens, a.usage.output_tokens) if a.usage else (None, None)
         outcome = owner, entry.step, a.model, a.outcome, a.http_status, a.seconds, a.first_output
-        rows.append(
-            (
-                *outcome,
-                *tokens,
-                a.cost,
-                a.error,
-                a.served_model,
-                a.hedged,
-                a.injected,
-                a.simulated,
-                a.started_at,
-            )
-        )
+        marks = a.hedged, a.injected, a.simulated
+        rows.append((*outcome, *tokens, a.cost, a.error, a.served_model, *marks, a.started_at))
     names = """run_id step model outcome http_status seconds first_output input_tokens output_tokens cost error
         served_model hedged injected simulated started_at"""
     return frame(names.split(), rows)
@@ -104,16 +81,8 @@ def tool_calls(store: Store, run_id: str | None = None) -> "DataFrame":
         entry: Any = decode_entry(body)
         if isinstance(entry, ResponseEntry):
             for position, call in enumerate(entry.message.tool_calls):
-                calls[owner, entry.step, position] = [
-                    call.name,
-                    call.arguments,
-                    None,
-                    "asked",
-                    None,
-                    None,
-                    inherited,
-                    at,
-                ]
+                asked = [call.name, call.arguments, None, "asked", None, None, inherited, at]
+                calls[owner, entry.step, position] = asked
             continue
         row = calls[owner, entry.step, position]
         said = (

@@ -1,0 +1,77 @@
+"""What the inspector is looking at, with no widgets. Each `read_` method says whether anything changed."""
+
+from nbfallback.errors import UsageError
+from nbfallback.history import Journal
+from nbfallback.journal.listing import Filter, Holder, Listed, count_runs, find_runs, holders
+from nbfallback.journal.totals import Summary, summarise
+from nbfallback.run import Run
+
+PAGE = 10
+
+
+class Browsing:
+    def __init__(self, journal: Journal, wanted: Filter, run_id: str | None = None, flags: str = "") -> None:
+        self.journal, self.wanted = journal, wanted
+        self.flags = flags
+        """What a `%journal` line needs in order to reach this journal."""
+        self.page = 0
+        self.rows: list[Listed] = []
+        self.matches = 0
+        self.total = 0
+        self.summary = Summary([], [])
+        self.run: Run | None = journal[run_id] if run_id is not None else None
+        self.holder: Holder | None = None
+        self.is_chosen = run_id is not None
+        """Until the user picks a run, the newest is shown."""
+        self._step: int | None = None
+        self.read_page()
+        self.read_run()
+        self.read_summary()
+
+    @property
+    def steps(self) -> int:
+        return len(self.run.state.steps) if self.run else 0
+
+    @property
+    def step(self) -> int:
+        """The run is shown as far as this step. At the last one, it moves on as the run does."""
+        return self.steps if self._step is None else min(self._step, self.steps)
+
+    @step.setter
+    def step(self, number: int) -> None:
+        self._step, self.is_chosen = number if number < self.steps else None, True
+
+    def choose(self, run_id: str) -> None:
+        self.run, self._step, self.is_chosen = self.journal[run_id], None, True
+        self.read_run()
+
+    def read_page(self) -> bool:
+        store, before = self.journal.store, (self.rows, self.matches, self.total)
+        self.total = count_runs(store, Filter())
+        self.matches = self.total if self.wanted == Filter() else count_runs(store, self.wanted)
+        self.page = max(min(self.page, (self.matches - 1) // PAGE), 0)
+        found = find_runs(store, self.wanted, True, PAGE, self.page * PAGE) if self.matches else []
+        self.rows = [Listed(*row) for row in found]
+        return before != (self.rows, self.matches, self.total)
+
+    def read_run(self) -> bool:
+        """The records are read again only if the run's row has changed."""
+        run_id = self.run.id if self.run else None
+        # A question must not be swapped for another under the pointer.
+        if self.rows and not (self.is_chosen or (self.run and self.run.pending)):
+            run_id = self.rows[0].run_id
+        if run_id is None:
+            return False
+        found = holders(self.journal.store, run_id)
+        holder = found[0]._replace(expires_at=None) if found else None  # a heartbeat is no news
+        if self.run and holder and holder == self.holder and holder.seq == len(self.run.state.records):
+            return False
+        try:
+            self.run, self.holder = self.journal[run_id], holder
+        except UsageError:  # it has been deleted
+            self.run, self.holder, self.is_chosen = None, None, False
+        return True
+
+    def read_summary(self) -> bool:
+        before, self.summary = self.summary, summarise(self.journal.store)
+        return before != self.summary
