@@ -43,7 +43,7 @@ class Stretch:
         """Take in events, and keep the error that ends them. True if the run goes on."""
         try:
             return self._take(until_live)
-        except (Exception, KeyboardInterrupt) as error:
+        except BaseException as error:
             self.error = self.error or error
             return False
 

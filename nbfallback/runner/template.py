@@ -21,12 +21,13 @@ _LOOKUP = re.compile(rf"""\.({_NAME})|\[(?:(-?\d{{1,18}})|"([^"\n]{{0,200}})"|'(
 _FORMAT = re.compile(r",?(?:\.\d\d?)?[dfeg%]|,")
 _PATH = re.compile(rf"(?P<root>{_NAME})(?P<path>(?:{_LOOKUP.pattern})*+)(?::(?P<format>{_FORMAT.pattern}))?")
 _EXPRESSION = re.compile(rf"({_NAME})(?:\.{_NAME})*+[(\[].*")
+_QUOTED = re.compile(rf"\{{({_NAME})\}}")
 _GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}"
 _PROSE = re.compile(
     rf"""
-      (?<!`)(?P<ticks>`{{1,3}}+)(?!`)[^\n]{{1,500}}?(?<!`)(?P=ticks)(?!`)            # a code span
+      (?<!`)(?P<ticks>`{{1,3}}+)(?!`)(?P<span>[^\n]{{1,500}}?)(?<!`)(?P=ticks)(?!`)  # a code span
     | \b(?:[fF]r?|r[fF])(?:"[^"\n]{{0,500}}+"|'[^'\n]{{0,500}}+')                    # an f-string
-    | \$\$[^$]{{1,2000}}+\$\$ | \$(?![\s{{\d])[^$\n]{{1,300}}+(?<!\s)\$(?![\d{{])    # formulas
+    | \$\$[^$]{{1,2000}}+\$\$ | \$(?![\s{{\d])[^$\n]{{1,300}}+(?<!\s)\$(?![\w{{])    # formulas
     | \\\((?:[^\\]|\\[^()]){{1,500}}+\\\) | \\\[(?:[^\\]|\\[^\[\]]){{1,2000}}+\\\]
     | (?:\\[A-Za-z]++\*?(?:\[[^\]\n]{{0,50}}+\])?[_^]?|\^|\b[A-Za-z]_){_GROUP}(?:[_^]?{_GROUP})*+  # LaTeX arguments
     | \{{\{{(?P<escaped>[^{{}}\n]{{1,500}}+)\}}\}}
@@ -48,6 +49,8 @@ class _Placeholder(NamedTuple):
     fenced: bool = False
     is_code: bool = False
     """A call or a slice: it is refused if it was meant as a placeholder, and is text if not."""
+    quoted: bool = False
+    """It is all of a code span, so it stays, but the user may have meant otherwise."""
 
 
 def _ignore(note: str) -> None:
@@ -68,7 +71,9 @@ class Template:
         self.source = source
         self._known = frozenset(names)
         self._parts = list(self._parse()) if "{" in source else [source]
-        placeholders = [part for part in self._parts if isinstance(part, _Placeholder) and not part.is_code]
+        placeholders = [
+            part for part in self._parts if isinstance(part, _Placeholder) and not (part.is_code or part.quoted)
+        ]
         self.names: tuple[str, ...] = tuple(dict.fromkeys(part.root for part in placeholders))
         """The root names that it uses, in order."""
 
@@ -104,6 +109,9 @@ class Template:
                     yield text[at : found.start(group) - (2 if group == "escaped" else 1)]
                     yield placeholder.source if group == "escaped" else placeholder
                     at = found.end()
+                elif not fenced and found["span"] and (quoted := _QUOTED.fullmatch(found["span"])):
+                    yield from (text[at : found.start()], _Placeholder(found[0], quoted[1], quoted=True))
+                    at = found.end()
             yield text[at:]
 
     def _placeholder(self, inside: str, fenced: bool) -> _Placeholder | None:
@@ -136,6 +144,10 @@ def _split_fences(source: str) -> Iterator[tuple[str, bool]]:
 
 def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Callable[[str], None]) -> str:
     source, root = placeholder.source, placeholder.root
+    if placeholder.quoted:
+        if root in variables:
+            note(f"{source} is in backticks, so it was sent as typed. Remove them to insert the value.")
+        return source
     if placeholder.is_code:
         if root in variables or root in ("len", "sum", "min", "max", "round", "sorted", "list", "str"):
             raise UsageError(f"{source} is code, and a prompt runs none. Assign it to a variable first. {_WAYS_OUT}")

@@ -26,6 +26,7 @@ def fill(source, **variables):
         ("{{name}} {{typo}} {{d.k}}", "{name} {typo} {d.k}"),
         ('{"a": {x}, "b": {"c": {y}}}', '{"a": 5, "b": {"c": 6}}'),
         ("from ${x} to ${y}, or ${x}-${y}", "from $5 to $6, or $5-$6"),
+        ("$HOME/{name}/$USER", "$HOME/Ada/$USER"),
         ("$3 for {name} and $4", "$3 for Ada and $4"),
         ("report_{x}.csv in C:\\data\\{name}", "report_5.csv in C:\\data\\Ada"),
         ("`code` then {x} then `more`", "`code` then 5 then `more`"),
@@ -75,6 +76,12 @@ def test_an_undefined_name_in_a_fence_is_sent_and_noted():
     notes = []
     assert Template("```jsx\n{children}\n```").render({}, notes.append) == "```jsx\n{children}\n```"
     assert "{children}" in notes[0]
+
+
+def test_a_variable_in_backticks_is_sent_as_typed_and_noted():
+    notes = []
+    assert Template("`{x}` `{other}`").render({"x": 1}, notes.append) == "`{x}` `{other}`"
+    assert ["`{x}`" in note for note in notes] == [True]
 
 
 def test_names_and_partial_filling():
