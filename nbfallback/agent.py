@@ -112,7 +112,7 @@ class Agent:
         sample: int = 1,
         after: Run | str | None = None,
         attach: Any = (),
-        on_event: OnEvent = ignore,
+        on_event: OnEvent | None = None,
     ) -> Run:
         """Answer a prompt, from the journal if it has the answer, and from its last record if it has part.
 
@@ -134,10 +134,10 @@ class Agent:
         sample: int = 1,
         after: Run | str | None = None,
         attach: Any = (),
-        on_event: OnEvent = ignore,
+        on_event: OnEvent | None = None,
     ) -> Run:
         """The async form of `run`. Sync tools run in worker threads."""
-        return await perform(self._execution(prompt, run_id, sample, after, attach), Host(on_event))
+        return await perform(self._execution(prompt, run_id, sample, after, attach), Host(on_event or ignore))
 
     def stream(
         self,
@@ -163,12 +163,12 @@ class Agent:
         """The async form of `stream`."""
         return AsyncRunStream(self._execution(prompt, run_id, sample, after, attach))
 
-    def resume(self, run: Run | str, *, on_event: OnEvent = ignore) -> Run:
+    def resume(self, run: Run | str, *, on_event: OnEvent | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
         return self._block(self._resumption(run), on_event)
 
-    async def aresume(self, run: Run | str, *, on_event: OnEvent = ignore) -> Run:
-        return await perform(self._resumption(run), Host(on_event))
+    async def aresume(self, run: Run | str, *, on_event: OnEvent | None = None) -> Run:
+        return await perform(self._resumption(run), Host(on_event or ignore))
 
     def stream_resume(self, run: Run | str) -> RunStream:
         """Like `resume`, giving the events as they happen."""
@@ -233,8 +233,8 @@ class Agent:
         return Request((*earlier, asked.prompt), asked.system, asked.tools, asked.output)
 
     @staticmethod
-    def _block(execution: Execution, on_event: OnEvent) -> Run:
-        return block_on(lambda task: perform(execution, Host(on_event, task.on_calling_thread)))
+    def _block(execution: Execution, on_event: OnEvent | None) -> Run:
+        return block_on(lambda task: perform(execution, Host(on_event or ignore, task.on_calling_thread)))
 
     def _batch(self, *arguments: Any) -> "Batch":
         from nbfallback.batch.engine import Batch
