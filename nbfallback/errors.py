@@ -38,6 +38,8 @@ ErrorKind = Literal[
 class NbfallbackError(Exception):
     run: Any = None
     """The unfinished `Run`, when the error stopped one."""
+    partial: Any = None
+    """The rows so far, when it stopped a batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A run holds a database connection, which can't cross to another process.

@@ -74,7 +74,7 @@ class Run(RunView):
         self._amend(lambda state: [] if state.pin and state.pin.model == pin.model else [pin])
         if setup := setup or revive(self._ledger, chain):
             self._setup = replace(setup, repinned_to=chain)
-            remember(self._ledger, self._setup)
+            remember(self._ledger.store, self._ledger.line, self._setup)
         return self._go_on() if resume and self.status != "done" and not self.pending else self
 
     def fork(
@@ -103,7 +103,7 @@ class Run(RunView):
         if setup and resume:
             return Run(ledger, setup=setup)._go_on()
         if setup:
-            remember(ledger, setup)
+            remember(ledger.store, ledger.line, setup)
         advice = "Recorded. Continue it with `agent.resume(run)`, on an agent that has its models and tools."
         forked = Run(ledger, setup=setup)._amend(lambda state: [])
         forked._visit = Visit(notice=None if setup or forked.status == "done" else advice)
@@ -166,8 +166,7 @@ class Run(RunView):
 
 def entry_point(ledger: Ledger) -> Ledger:
     """A branch is reached through its line's first run, as its cell would reach it."""
-    line = ledger.state.header.line
-    return (line != ledger.id and Ledger.find(ledger.store, line)) or ledger
+    return (ledger.line != ledger.id and Ledger.find(ledger.store, ledger.line)) or ledger
 
 
 def run_of(execution: Execution) -> Run | None:

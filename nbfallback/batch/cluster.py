@@ -79,7 +79,7 @@ class ClusterShift(Shift):
                 "Have each tool open its own connections and files."
             ) from None
         self._client: Any = client
-        self._post = _Post(payload.getvalue(), self.store.token)
+        self._post = _Post(payload.getvalue(), self.store.token, terms.run_ids)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -140,9 +140,10 @@ class ClusterShift(Shift):
 class _Post(distributed.WorkerPlugin):
     """The batch on one worker. As a plugin it is sent once, and also reaches workers that join later."""
 
-    def __init__(self, payload: bytes, token: str) -> None:
+    def __init__(self, payload: bytes, token: str, run_ids: set[str]) -> None:
         self.name = f"nbfallback-{uuid.uuid4().hex}"
         self._payload, self._token, self._host = payload, token, socket.gethostname()
+        self._run_ids = run_ids  # still empty when the payload is made
         self._rows: dict[Shift, Task[_Return]] = {}
         self._first_writes: set[str] = set()
         self._halted = False
@@ -158,7 +159,7 @@ class _Post(distributed.WorkerPlugin):
                 f"The Dask worker on {here} does not share the journal {journal.name}, so it could repeat a write. "
                 "Use a PostgreSQL URL that leads every machine to the same server."
             )
-        return store, terms
+        return store, terms._replace(run_ids=self._run_ids)
 
     def take(self, briefing: _Briefing) -> _Return:
         try:

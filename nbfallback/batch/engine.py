@@ -21,10 +21,9 @@ from nbfallback.batch.table import table
 from nbfallback.batch.tally import BatchProgress, Tally
 from nbfallback.errors import LimitError, RunBusyError, UsageError, did_you_mean
 from nbfallback.history import Journal
-from nbfallback.journal.records import Header, digest
+from nbfallback.journal.records import digest
 from nbfallback.messages import well_formed
 from nbfallback.runner.identity import require_effects
-from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.live import remember
 from nbfallback.runner.setup import OnRepeat, Setup, require_number
 from nbfallback.runner.steps import require_prices
@@ -57,7 +56,7 @@ class Batch:
         self._rows = Rows(frame, template, variables)
         # Not the data: rows that are added later belong to the same batch.
         batch = digest("batch", [well_formed(text) for text in self._rows.outline], setup.digest, int(sample))
-        terms = Terms(setup, batch, int(sample), on_repeat)
+        terms = Terms(setup, batch, int(sample), on_repeat, set())
         if client is None:
             self._shift = Shift(journal.store, terms)
         else:
@@ -88,7 +87,7 @@ class Batch:
         """Render every row and replay what can simply be looked up. It pauses often, and makes no request."""
         shift, counted, waiting = self._shift, 0, []
         # So that `journal[run_id].approve()` finds the tools, also for a row that this process never works on.
-        remember(Ledger.new(shift.store, Header("", shift.terms.batch, 0.0, "")), shift.terms.setup)
+        remember(shift.store, shift.terms.batch, shift.terms.setup)
         for new in self._plan.chunks():
             for job in new:
                 self._tally.charge(job.outcome.cost)

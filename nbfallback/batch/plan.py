@@ -59,7 +59,7 @@ class Plan:
             raise UsageError(f"No row has a prompt. In the first: {self.job_of_row[0].outcome.error}")
 
     def _job(self, position: int) -> Job:
-        setup, _, sample, _ = self._terms
+        setup, sample = self._terms.setup, self._terms.sample
         try:
             message = prompt_message(self._rows.prompt(position))
         except UsageError as error:
@@ -73,6 +73,8 @@ class Plan:
             job.rows += 1
         else:
             job = self._by_id[run_id] = Job(position, duplicate, outcome=Outcome("pending", run_id))
+            if self._writes:
+                self._terms.run_ids.add(run_id)
         self.job_of_row.append(job)
         return job
 

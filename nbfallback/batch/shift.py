@@ -35,6 +35,8 @@ class Terms(NamedTuple):
     batch: str
     sample: int
     on_repeat: OnRepeat
+    run_ids: set[str]
+    """Of all its rows, once they are planned."""
 
 
 class Order(NamedTuple):
@@ -81,7 +83,7 @@ class Shift:
             self._hands.discard(hand)
 
     async def _carry_out(self, order: Order, hand: "Hand") -> Outcome:
-        setup, batch, sample, _ = self.terms
+        setup, batch, sample, *_ = self.terms
         message = prompt_message(order.prompt)
         proposed = propose(self.store, setup, message, sample=sample, batch=batch, duplicate=order.duplicate)
         execution = Execution(proposed, setup)
@@ -103,7 +105,7 @@ class Hand(Crew):
 
     def __init__(self, shift: Shift) -> None:
         self.batch, self.on_repeat = shift.terms.batch, shift.terms.on_repeat
-        self.first_writes = shift.first_writes
+        self.run_ids, self.first_writes = shift.terms.run_ids, shift.first_writes
         self.scope = anyio.CancelScope()
         self.attempts: list[Attempt] = []
         self._shift = shift

@@ -1,5 +1,6 @@
 """What other runs have done that bears on this one."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from nbfallback.journal.driver import Connection
@@ -13,26 +14,31 @@ class EarlierWrite(NamedTuple):
     """None while its outcome is unknown."""
 
 
-def earlier_write(db: Connection, fingerprint: str, run_id: str, sample: int, batch: str | None) -> EarlierWrite | None:
+_SAME_WRITE = """SELECT runs.line, intent.run_id, intent.at, result.body
+    FROM records AS intent
+    JOIN runs ON runs.run_id = intent.run_id
+    LEFT JOIN records AS result ON result.run_id = intent.run_id
+        AND result.key = 'step:' || intent.step || ':call:' || intent.position || ':result'
+    WHERE intent.fingerprint = ? AND intent.inherited = 0 AND intent.run_id <> ?
+        AND (result.outcome IS NULL OR result.outcome <> 'error') AND ? IN (1, runs.sample)"""
+
+
+def earlier_write(
+    db: Connection, fingerprint: str, run_id: str, sample: int, batch: str | None, rows: Container[str] | None
+) -> EarlierWrite | None:
     """The latest `write` with this tool and these arguments that another run began.
 
-    A later sample asks for a repeat, so it meets only the writes of its own number. A batch's rows don't meet.
+    A later sample asks for a repeat, so it meets only the writes of its own number. A batch's `rows` don't meet
+    one another, but they do meet a row that it once had.
     """
-    rows = db.query(
-        """SELECT intent.run_id, intent.at, result.body
-        FROM records AS intent
-        JOIN runs ON runs.run_id = intent.run_id
-        LEFT JOIN records AS result ON result.run_id = intent.run_id
-            AND result.key = 'step:' || intent.step || ':call:' || intent.position || ':result'
-        WHERE intent.fingerprint = ? AND intent.inherited = 0 AND intent.run_id <> ?
-            AND (result.outcome IS NULL OR result.outcome <> 'error')
-            AND ? IN (1, runs.sample) AND (runs.batch IS NULL OR runs.batch <> ?)
-        ORDER BY intent.at DESC LIMIT 1""",
-        (fingerprint, run_id, sample, batch or ""),
-    )
-    if not rows:
+    parameters = fingerprint, run_id, sample, batch or ""
+    found = db.query(f"{_SAME_WRITE} AND coalesce(runs.batch, '-') <> ? ORDER BY intent.at DESC LIMIT 1", parameters)
+    if not found and rows is not None:
+        of_batch = db.query(f"{_SAME_WRITE} AND runs.batch = ? ORDER BY intent.at DESC", parameters)
+        found = [write for write in of_batch if write[0] not in rows]
+    if not found:
         return None
-    other, at, body = rows[0]
+    _, other, at, body = found[0]
     result = body and decode_entry(body)
     return EarlierWrite(other, at, result.content if isinstance(result, ResultEntry) else None)
 

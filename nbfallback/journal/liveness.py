@@ -17,6 +17,7 @@ class LivenessFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held: BaseFileLock | None = None
+        self._seen_alive: set[str] = set()
 
     def _lock(self, token: str) -> "BaseFileLock":
         from filelock import FileLock
@@ -46,9 +47,13 @@ class LivenessFolder:
         if not (token.isalnum() and (self._folder / f"{token}.lock").exists()):
             return False
         try:
-            with self._lock(token).acquire(timeout=wait):
+            # A batch may ask about one owner for row after row, and can't wait each time.
+            with self._lock(token).acquire(timeout=0 if token in self._seen_alive else wait):
+                self._seen_alive.discard(token)
                 return False
         except TimeoutError:
+            if wait:
+                self._seen_alive.add(token)
             return True
         except OSError:
             return None

@@ -84,7 +84,7 @@ class Caller:
         fingerprint = digest(tool.name, plain(arguments)) if tool.effect == "write" else None
         exempt = header.named or call.intent or "repeat" in call.cleared or fingerprint in crew.first_writes
         guarded = fingerprint and not exempt
-        scope = ledger.id, header.sample, crew.batch or header.batch
+        scope = ledger.id, header.sample, crew.batch or header.batch, crew.run_ids
 
         def find_earlier(db: Connection) -> EarlierWrite | None:
             return earlier_write(db, fingerprint or "", *scope)

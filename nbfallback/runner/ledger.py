@@ -68,6 +68,10 @@ class Ledger:
     def id(self) -> str:
         return self.state.header.run_id
 
+    @property
+    def line(self) -> str:
+        return self.state.header.line
+
     def anew(self) -> "Ledger":
         """A copy of a proposed run, to claim. A run that was stored and is gone is not brought back."""
         if self.is_stored:

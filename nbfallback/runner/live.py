@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nbfallback.errors import NbfallbackError, UsageError
 from nbfallback.fallback.chain import Chain, as_chain
+from nbfallback.journal.store import Store
 from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.setup import Setup
 
@@ -13,9 +14,9 @@ _setups: dict[tuple[str, str], Setup] = {}
 _lock = threading.Lock()
 
 
-def remember(ledger: Ledger, setup: Setup, batch: str | None = None) -> None:
-    """Note what last worked on a run's line, or on its whole batch, in this process."""
-    key = ledger.store.token, batch or ledger.state.header.line
+def remember(store: Store, line_or_batch: str, setup: Setup) -> None:
+    """Note what last worked on these runs in this process."""
+    key = store.token, line_or_batch
     with _lock:
         _setups.pop(key, None)
         _setups[key] = setup

@@ -61,12 +61,11 @@ class Execution:
     async def _run(self, rechecker: Rechecker) -> None:
         proposed = self._proposed
         ledger = Ledger.find(proposed.store, proposed.id)
-        if ledger is None:
-            remember(proposed, self.setup, self._host.crew.batch)
-            return await self._advance(proposed.anew())
-        if ledger.state.request != proposed.state.request:
+        if ledger and ledger.state.request != proposed.state.request:
             require_same(ledger.state, proposed.state.request)
-        remember(ledger, self.setup, self._host.crew.batch)
+        remember(proposed.store, self._host.crew.batch or (ledger or proposed).line, self.setup)
+        if ledger is None:
+            return await self._advance(proposed.anew())
         self.ledger = ledger
         ledger.require_idle()
         if not ledger.state.header.named:

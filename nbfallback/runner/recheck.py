@@ -27,7 +27,7 @@ class Rechecker:
         if not any(map(self._is_read, ledger.state.calls)):
             return ledger, []
         with ledger.store.driver.reading() as db:
-            wrote = run_that_wrote(db, ledger.state.header.line)
+            wrote = run_that_wrote(db, ledger.line)
         if wrote and wrote != ledger.id:
             ledger = Ledger.load(ledger.store, wrote)
         while True:

@@ -1,7 +1,7 @@
 """What a live process brings to a run. None of it ever comes out of a journal."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -91,6 +91,8 @@ class Crew:
     """What the rows of a batch share. This base is the crew of a run that is alone."""
 
     batch: str | None = None
+    run_ids: Container[str] | None = None
+    """The rows that it has now. An earlier call may have had others, which have since been edited."""
     on_repeat: OnRepeat = "ask"
 
     async def before_request(self) -> None:

@@ -87,6 +87,14 @@ def test_rows_of_one_batch_may_repeat_each_others_writes_also_when_added_later()
     assert set(mailer(sent).map(frame, "{n} {name}")["status"]) == {"done"} and len(sent) == 4
 
 
+def test_a_corrected_row_does_not_repeat_its_write():
+    sent = []
+    frame = pd.DataFrame({"n": range(2), "name": ["ann", "bob"]})
+    mailer(sent).map(frame, "{n} {name}")
+    frame.loc[0, "n"] = 7
+    assert list(mailer(sent).map(frame, "{n} {name}")["status"]) == ["paused", "done"] and len(sent) == 2
+
+
 @pytest.mark.parametrize(("template", "verb"), [("Please {verb} {name}", "Mail"), ("{verb} {name}", "Write to")])
 @pytest.mark.parametrize(("on_repeat", "mails"), [("approve", 6), ("reuse", 3)])
 def test_an_edit_pauses_every_repeated_write_and_one_decision_covers_them(template, verb, on_repeat, mails):
