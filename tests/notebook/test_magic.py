@@ -141,6 +141,17 @@ def test_a_mistake_is_short_writes_nothing_and_clears_the_answer(shell, line, me
         _ = shell["a"].text
 
 
+def test_a_slip_in_a_journals_name_starts_no_new_one(shell):
+    for name in ("runs", "runs2", "team_a", "team_b"):
+        shell.run(f"%%agent sim/ok --journal {name}.db\nHi")
+    for name in ("runz", "rnus", "run"):
+        assert "'runs.db'" in str(shell.fail(f"%%agent sim/ok --journal {name}.db\nHi"))
+        assert not Path(f"{name}.db").exists()
+    shell.run("journal = Journal('run.db')")
+    shell.run("%%agent sim/ok --journal journal\nHi")
+    assert Path("run.db").exists()
+
+
 def test_a_typo_in_the_prompt_sends_nothing(shell):
     assert "'city'" in str(shell.fail("%%agent backup\nIn {ctiy}?"))
     assert "empty" in str(shell.fail("%%agent backup\n  \n"))
