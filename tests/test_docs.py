@@ -16,19 +16,21 @@ import json, sys
 from IPython.core.interactiveshell import InteractiveShell
 
 shell = InteractiveShell.instance()
-for cell in json.load(sys.stdin):
-    if not shell.run_cell(cell).success:
+for pauses, cell in json.load(sys.stdin):
+    result = shell.run_cell(cell)
+    if not ("Paused" in type(result.error_in_exec).__name__ if pauses else result.success):
         sys.exit(f"This example failed:\\n{cell}")
 """
 
 
 def blocks(page, languages):
-    return re.findall(rf"^```(?:{languages})\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    """Pairs: whether the fence says `pauses` after its language, and the code."""
+    return re.findall(rf"^```(?:{languages})( pauses)?\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
 def run(*command, **options):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "IPYTHONDIR": "ipython", "MPLBACKEND": "agg"}
+    environment = os.environ | {"PATH": path, "IPYTHONDIR": os.path.abspath("ipython"), "MPLBACKEND": "agg"}
     done = subprocess.run(*command, env=environment, capture_output=True, encoding="utf-8", **options)
     assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
 
@@ -44,7 +46,7 @@ def test_cells(page):
 
 @having("console")
 def test_commands(page):
-    for command in re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+    for command in re.findall(r"^\$ (.*)", "".join(code for _, code in blocks(page, "console")), re.MULTILINE):
         run(command, shell=True)
 
 

@@ -25,8 +25,9 @@ class Tool(Generic[P, R]):
         if effect not in EFFECTS:
             hint = did_you_mean(str(effect), EFFECTS)
             raise UsageError(f"A tool's effect is 'read', 'idempotent' or 'write', not {effect!r}.{hint}")
-        while isinstance(function, Tool):
-            function, approval = function.function, approval or function.approval
+        if isinstance(function, Tool):  # declaring another effect must not drop an approval
+            approval = approval or function.approval
+            function = function.function
         described = function.func if isinstance(function, partial) else function
         update_wrapper(self, described, updated=())
         self.function: Callable[P, R] = function
