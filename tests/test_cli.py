@@ -63,6 +63,14 @@ def test_a_mistake_is_one_line_and_writes_nothing(capsys, words, status, advice)
     assert advice in err
 
 
+def test_a_slip_in_a_journals_name_starts_no_new_one(capsys):
+    words = ["run", "hi", "-m", "sim/ok", "--journal"]
+    assert [main([*words, name]) for name in ("class1.db", "class2.db", "clas1.db")] == [0, 0, 2]
+    assert "Did you mean 'class1.db'" in capsys.readouterr().err
+    Path("clas1.db").touch(exist_ok=False)
+    assert main([*words, "clas1.db"]) == 0
+
+
 def test_the_journal_commands(capsys):
     def say(words, status=0):
         assert main(words.split()) == status

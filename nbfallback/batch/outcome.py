@@ -7,12 +7,9 @@ from msgspec import Struct
 from nbfallback.errors import JournalError, ModelError, NbfallbackError, RunPausedError, UsageError
 from nbfallback.run import Run
 from nbfallback.runner.results import describe_exception
+from nbfallback.runner.view import EARLY_ENDINGS
 
 RowStatus = Literal["done", "failed", "paused", "interrupted", "pending"]
-_ENDINGS = {
-    "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
-    "filtered": "The provider's content filter withheld this answer, or part of it.",
-}
 _STALE = "Stale: a read now gives another result. This run has written, so it was not asked again."
 _REPEAT = (
     'For every row at once, use on_repeat (--on-repeat): "approve" does it again, "reuse" takes the earlier result.'
@@ -32,7 +29,7 @@ class Outcome(Struct, frozen=True, gc=False):
 
 
 def answered(run: Run) -> Outcome:
-    caveat = _STALE if run.stale else _ENDINGS.get(run.finish_reason or "") or _broken_read(run)
+    caveat = _STALE if run.stale else EARLY_ENDINGS.get(run.finish_reason or "") or _broken_read(run)
     return Outcome("done", run.id, run.cost, run.model, run.text, caveat, run.replayed, run.simulated)
 
 

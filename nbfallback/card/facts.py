@@ -8,7 +8,7 @@ from nbfallback.card import style
 from nbfallback.card.conversation import signature
 from nbfallback.runner.decisions import Question
 from nbfallback.runner.state import Call
-from nbfallback.runner.view import RunView
+from nbfallback.runner.view import EARLY_ENDINGS, RunView
 
 MOST_QUESTIONS = 16
 
@@ -42,10 +42,6 @@ STATUSES = {
     "running": Mark("●", "Running", style.BLUE),
 }
 SIMULATED = Mark("◇", "Simulated", style.VIOLET)
-_ENDINGS = {
-    "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
-    "filtered": "The provider's content filter withheld this answer, or part of it.",
-}
 
 
 def byline(run: RunView) -> str:
@@ -89,8 +85,8 @@ def notes(run: RunView, extras: Extras) -> Iterator[Note]:
         yield Note(f"Forked from run {state.header.origin} at step {state.origin.step}.")
     if state.pin and state.pin.reason == "repinned":
         yield Note(f"Repinned to {style.one_line(state.pin.model, 80)}.")
-    if run.finish_reason in _ENDINGS:
-        yield Note(_ENDINGS[run.finish_reason], style.AMBER)
+    if run.finish_reason in EARLY_ENDINGS:
+        yield Note(EARLY_ENDINGS[run.finish_reason], style.AMBER)
     elif run.status == "done" and not run.text.strip():
         yield Note("The model finished without saying anything.", style.AMBER)
     if run.replayed and extras.format == "code":

@@ -9,17 +9,19 @@ from nbfallback.agent import Agent
 from nbfallback.cli.terminal import note, write
 from nbfallback.errors import UsageError, describe
 from nbfallback.fallback.chain import with_model_fallback
+from nbfallback.journal.files import refuse_slip
 from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.model import Model
 from nbfallback.run import Run
 from nbfallback.runner.identity import LONGEST_PROMPT
+from nbfallback.runner.view import EARLY_ENDINGS
 
 
 def run(arguments: Namespace) -> None:
     agent = Agent(
         _model(arguments),
         system=arguments.system,
-        journal=arguments.journal,
+        journal=arguments.journal and refuse_slip(arguments.journal),
         retries=arguments.retries,
         max_cost=arguments.max_cost,
         replay_only=arguments.replay_only,
@@ -93,6 +95,6 @@ def _summary(run: Run) -> str:
     spent = f"{run.usage.input_tokens} tokens in, {run.usage.output_tokens} out, {cost}"
     facts = [f"run {run.id}", f"{run.model}{' (simulated)' * run.simulated}"]
     facts.append("replayed from the journal, no request" if run.replayed else spent)
-    if run.finish_reason in ("length", "filtered"):
-        facts.append(f"ended early: {run.finish_reason}")
+    if run.finish_reason in EARLY_ENDINGS:
+        facts.append(EARLY_ENDINGS[run.finish_reason])
     return " | ".join(facts)

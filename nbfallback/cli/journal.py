@@ -6,6 +6,7 @@ import msgspec
 
 from nbfallback.cli.terminal import note, write
 from nbfallback.history import Journal
+from nbfallback.journal.files import refuse_slip
 
 
 def _open(arguments: Namespace) -> Journal:
@@ -44,7 +45,7 @@ def export(arguments: Namespace) -> None:
 
 
 def import_(arguments: Namespace) -> None:
-    journal = Journal(arguments.journal)
+    journal = Journal(arguments.journal and refuse_slip(arguments.journal))
     for file in arguments.files:
         note(f"{file}: {journal.import_(file)}")
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nbfallback.errors import JournalError, did_you_mean
+from nbfallback.errors import JournalError, UsageError, did_you_mean
 
 DEFAULT_FOLDER = ".nbfallback"
 DEFAULT_PATH = Path(DEFAULT_FOLDER, "journal.db")
@@ -42,6 +42,32 @@ def nearest(path: Path) -> str:
     except OSError:
         return ""
     return did_you_mean(path.name, names)
+
+
+def refuse_slip(where: str) -> str:
+    """For a path that was typed. A new journal knows nothing of the old one's writes, so a slip would repeat them."""
+    path = Path(os.path.expanduser(where))
+    if path.suffix and not os.path.exists(path) and os.path.isdir(path.parent):
+        for other in path.parent.iterdir():
+            if other.suffix == path.suffix and _is_slip(path.stem, other.stem):
+                raise UsageError(
+                    f"There is no journal {where}. Did you mean {other.name!r}? "
+                    "To start a new one under so close a name, create it first as an empty file."
+                )
+    return where
+
+
+def _is_slip(typed: str, meant: str) -> bool:
+    """One letter wrong, missing or swapped in a word. `day1` and `day2`, or `team_a` and `team_b`, are meant."""
+    ours, theirs = (re.split(r"([a-z]{3,})", name.lower()) for name in (typed, meant))
+    if len(ours) != len(theirs) or ours[::2] != theirs[::2]:
+        return False
+    words = [(a, b) for a, b in zip(ours[1::2], theirs[1::2], strict=True) if a != b]
+    return len(words) == 1 and max(map(len, words[0])) > 3 and bool(_shortened(words[0][0]) & _shortened(words[0][1]))
+
+
+def _shortened(word: str) -> set[str]:
+    return {word[:at] + word[at + 1 :] for at in range(len(word) + 1)}
 
 
 def is_on_network_disk(path: Path) -> bool:

@@ -1,13 +1,12 @@
 """Finding what a flag names among the notebook's variables. Nothing is evaluated."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.history import Journal
+from nbfallback.journal.files import refuse_slip
 from nbfallback.notebook.outlet import NoRun
 from nbfallback.run import Run
 from nbfallback.runner.tools import Tool
@@ -52,29 +51,7 @@ def find_journal(namespace: Namespace, where: str) -> Any:
     value = namespace.get(where)
     if isinstance(value, Journal | str | os.PathLike):
         return value
-    path = Path(os.path.expanduser(where))
-    if path.suffix and not os.path.exists(path) and os.path.isdir(path.parent):
-        for other in path.parent.iterdir():
-            if other.suffix == path.suffix and _is_slip(path.stem, other.stem):
-                # A new journal knows nothing of the old one's writes, so a slip would repeat them.
-                raise UsageError(
-                    f"There is no journal {where}. Did you mean {other.name!r}? "
-                    f"To start a new one, set `journal = Journal({where!r})` and use `--journal journal`."
-                )
-    return where
-
-
-def _is_slip(typed: str, meant: str) -> bool:
-    """One letter wrong, missing or swapped in a word. `day1` and `day2`, or `team_a` and `team_b`, are meant."""
-    ours, theirs = (re.split(r"([a-z]{3,})", name.lower()) for name in (typed, meant))
-    if len(ours) != len(theirs) or ours[::2] != theirs[::2]:
-        return False
-    words = [(a, b) for a, b in zip(ours[1::2], theirs[1::2], strict=True) if a != b]
-    return len(words) == 1 and max(map(len, words[0])) > 3 and bool(_shortened(words[0][0]) & _shortened(words[0][1]))
-
-
-def _shortened(word: str) -> set[str]:
-    return {word[:at] + word[at + 1 :] for at in range(len(word) + 1)}
+    return refuse_slip(where)
 
 
 def find_attachments(namespace: Namespace, names: list[str]) -> list[Any]:

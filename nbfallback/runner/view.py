@@ -11,6 +11,11 @@ from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.output import Output, unfenced
 from nbfallback.runner.state import Call, State, Step
 
+EARLY_ENDINGS = {
+    "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
+    "filtered": "The provider's content filter withheld this answer, or part of it.",
+}
+
 
 class Visit(NamedTuple):
     """How this process came by the run. None of it is in the journal."""

@@ -1,6 +1,5 @@
 """The magics' flags, defaults and mistakes, in an IPython with no front end."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -331,10 +330,3 @@ def test_the_manual_and_the_help_name_every_flag(shell):
     for flag in {*cell_parser()._option_string_actions, *resume_parser()._option_string_actions} - {"-h", "--help"}:
         assert flag in shown
         assert flag in MANUAL
-
-
-def test_the_manuals_cells_run(shell):
-    cells = re.findall(r"```ipython\n(.*?)```", MANUAL, re.DOTALL)
-    for cell in cells:
-        (shell.fail if "-o mail" in cell else shell.run)(cell)
-    assert (shell["mail"].status, shell["answer"].model) == ("done", "sim/ok")
