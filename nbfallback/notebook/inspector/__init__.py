@@ -4,6 +4,8 @@ import shlex
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.getipython import get_ipython
+
 from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.flags import Parser
 
@@ -20,8 +22,8 @@ _FILTERS = ("status", "model", "search")
 def parser() -> Parser:
     about = "Open the inspector, or get one of the journal's tables as a DataFrame."
     made = Parser(prog="%journal", description=about, add_help=False)
-    made.add_argument("words", nargs="*", metavar="[TABLE] [RUN]", help=f"TABLE is one of {', '.join(TABLES)}")
-    made.add_argument("--journal", metavar="PATH", help="another journal: a path or a PostgreSQL URL")
+    made.add_argument("words", nargs="*", metavar="[TABLE] [RUN]", help=f"{', '.join(TABLES)}; a run's id or variable")
+    made.add_argument("--journal", metavar="PATH", help="another journal: a path, a PostgreSQL URL or a variable")
     made.add_argument("--status", help="only runs that are done, paused, failed, interrupted or running")
     made.add_argument("--model", metavar="SPEC", help="only runs that this model answered or is pinned to")
     made.add_argument("--search", metavar="TEXT", help="only runs with this in their id, prompt, answer or error")
@@ -32,6 +34,7 @@ def parser() -> Parser:
 
 def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFrame | None":
     from nbfallback.history import Journal
+    from nbfallback.run import Run
 
     try:
         words = shlex.split(line)
@@ -44,9 +47,12 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
         print(parser().format_help())
         return None
     table, run_id = _table_and_run(asked)
-    opened = Journal(asked.journal).require() if asked.journal is not None else Journal(journal)
-    if run_id is not None and run_id not in opened and not table and (hint := did_you_mean(run_id, TABLES)):
-        raise UsageError(f"There is no table or run {run_id!r}.{hint}")
+    opened = Journal(journal) if asked.journal is None else _named(asked.journal).require()
+    if run_id is not None and run_id not in opened:
+        if isinstance(held := _variables().get(run_id), Run):
+            run_id = held.id
+        elif not table and (hint := did_you_mean(run_id, TABLES)):
+            raise UsageError(f"There is no table or run {run_id!r}.{hint}")
     filters = {name: getattr(asked, name) for name in _FILTERS}
     if asked.model is not None and not opened.count(model=asked.model):
         _require_model(opened, asked.model)
@@ -58,6 +64,17 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
     given = "" if asked.journal is None else "URL" if "://" in asked.journal else shlex.quote(asked.journal)
     inspect(opened, filters, run_id, given and f"--journal {given}")
     return None
+
+
+def _named(word: str) -> "Journal":
+    from nbfallback.history import Journal
+    from nbfallback.notebook.names import find_journal
+
+    return Journal(find_journal(_variables(), word))
+
+
+def _variables() -> dict[str, Any]:
+    return getattr(get_ipython(), "user_ns", {})
 
 
 def _table_and_run(asked: Namespace) -> tuple[str | None, str | None]:

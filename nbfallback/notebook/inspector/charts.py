@@ -38,7 +38,7 @@ def overview(summary: Summary, runs: int, call: Callable[[str], Markup]) -> Mark
         _tiles(summary.candidates, runs),
         parts.heading("Wins and failures", call("outcomes")),
         _chart(shown, lambda each: _outcomes([tally for tally in summary.outcomes if tally.model == each.model])),
-        parts.heading("Time to a whole answer", call("summary")) if answered else NOTHING,
+        parts.heading("Time to a whole reply", call("summary")) if answered else NOTHING,
         _chart(answered, _latency),
         parts.heading("Cost", call("summary")) if answered else NOTHING,
         _chart([each for each in shown if each.wins or each.cost], _cost),
@@ -99,7 +99,7 @@ def _key(colour: str, label: object) -> Markup:
 
 
 def outcome_in_words(tally: Tally) -> str:
-    return f"{tally.attempts:,} {'answered' if tally.outcome == 'ok' else style.one_line(describe(tally.outcome), 40)}"
+    return f"{tally.attempts:,} × {'won' if tally.outcome == 'ok' else style.one_line(describe(tally.outcome), 40)}"
 
 
 def _outcomes(tallies: list[Tally]) -> tuple[list[Segment], Markup]:

@@ -12,7 +12,7 @@ from nbfallback.run import Run
 
 MOST_ROWS = 80
 LONGEST_CELL = 2000
-_WORD = re.compile(r"\s+|\w+|.")
+_WORD = re.compile(r"\w+ ?|\s+|.")
 
 
 def comparison(this: Run, other: Run) -> Markup:
@@ -40,7 +40,7 @@ def _marked(ours: str, theirs: str) -> list[Markup]:
     sides = [NOTHING, NOTHING]
     for change, *bounds in SequenceMatcher(None, *words).get_opcodes():
         for side, colour in enumerate((style.BLUE, style.AMBER)):
-            if text := "".join(words[side][slice(*bounds[2 * side : 2 * side + 2])]):  # type: ignore[arg-type]
+            if text := "".join(words[side][slice(*bounds[2 * side : 2 * side + 2])]):
                 marked = f"background:{style.tint(colour, 0.25)};border-radius:2px"
                 sides[side] += text if change == "equal" else span(marked, text)
     return sides

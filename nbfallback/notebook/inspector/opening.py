@@ -9,23 +9,16 @@ from nbfallback.history import Journal
 from nbfallback.journal.listing import Filter
 from nbfallback.notebook.inspector import views
 from nbfallback.notebook.inspector.browsing import Browsing
-
-
-def _request() -> dict[str, Any]:
-    shell: Any = get_ipython()  # type: ignore[no-untyped-call]
-    return shell.get_parent() if hasattr(shell, "get_parent") else {}
-
-
-def is_attended() -> bool:
-    """A notebook that someone has open lets a cell ask for input. nbclient and nbval don't."""
-    return bool(_request().get("content", {}).get("allow_stdin"))
+from nbfallback.notebook.widgets import shows_widgets
 
 
 def inspect(journal: Journal, filters: dict[str, Any], run_id: str | None, flags: str) -> None:
     view = Browsing(journal, Filter(**filters), run_id, flags)
-    if not is_attended():
+    if not shows_widgets():
         display(views.snapshot(view), raw=True)  # type: ignore[no-untyped-call]
         return
     from nbfallback.notebook.inspector.widget import Inspector
 
-    Inspector(view).show(_request()["metadata"].get("cellId") or (journal.name, run_id))
+    shell: Any = get_ipython()
+    cell = shell.get_parent().get("metadata", {}).get("cellId")
+    Inspector(view).show(cell or (journal.name, run_id))

@@ -16,18 +16,17 @@ from importlib.resources import files
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
-from IPython.display import display
 
 from nbfallback.card import style
 from nbfallback.errors import NbfallbackError
 from nbfallback.notebook.inspector.parts import Bundle
+from nbfallback.notebook.widgets import Slot, close
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 MOST_OPEN = 4
-_BLANK = {"text/plain": ""}
 # In a trusted notebook that is opened again, this hides the error that stands where the widget was.
 _HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-snapshot):not(:has(.nbf-panel)){display:none}</style>"
+    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-snapshot):not(:has(.nbf-desk)){display:none}</style>"
 )
 _open: dict[Hashable, "Panel"] = {}
 
@@ -49,8 +48,8 @@ class Panel(ABC):
         self.root: widgets.Box
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
-        self._slot: Any = None
-        self._snapshot: Any = None
+        self._slot: Slot
+        self._snapshot: Slot
         self._saved: Bundle = {}
         self._notice = html()
         self._trouble = html()
@@ -63,19 +62,19 @@ class Panel(ABC):
 
     def assemble(self, head: list[widgets.Widget], *body: widgets.Widget) -> None:
         sheet = html(f"<style>{files(__package__).joinpath('panel.css').read_text('utf-8')}</style>", "off")
-        close = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
-        top = row(*head, close, classes="bar head ruled")
-        self.root = column(sheet, top, self._trouble, self._notice, *body, classes="panel")
+        closer = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
+        top = row(*head, closer, classes="bar head ruled")
+        self.root = column(sheet, top, self._trouble, self._notice, *body, classes="desk")
 
     def show(self, place: Hashable) -> None:
         for earlier in [_open.get(place), *list(_open.values())[: 1 - MOST_OPEN]]:
             if earlier:
                 earlier.close()
         _open[place] = self
-        view = {"model_id": self.root.model_id, "version_major": 2, "version_minor": 0}
-        self._slot = _display({**_BLANK, "application/vnd.jupyter.widget-view+json": view})
         self._saved = self._bundle()
-        self._snapshot = _display(self._saved)
+        self._slot = Slot()
+        self._snapshot = Slot(self._saved)
+        self._slot.show(self.root)
         # With this cell's context, so that what the thread sends is addressed to this cell.
         context = contextvars.copy_context()
         self._thread = threading.Thread(target=context.run, args=[self._work], name="nbfallback-panel", daemon=True)
@@ -94,8 +93,8 @@ class Panel(ABC):
         if self._thread:
             self._thread.join()
             self._save()
-            self._slot.update(_BLANK, raw=True)
-        dispose(self.root)
+            self._slot.clear()
+        close(self.root)
 
     def tell(self, text: str = "", colour: str = style.RED) -> None:
         self._notice.value = style.callout(colour, style.clip(text, 2000)) if text else ""
@@ -120,7 +119,7 @@ class Panel(ABC):
     def _save(self) -> None:
         if (bundle := self._bundle()) != self._saved:
             self._saved = bundle
-            self._snapshot.update(bundle, raw=True)
+            self._snapshot.show(bundle)
 
     def _work(self) -> None:
         chores = [*self.chores(), Chore(self._save, 1.0, rest=10)]
@@ -138,10 +137,6 @@ class Panel(ABC):
             chore.due = ended + max(chore.every, min(chore.rest * (ended - began), 20))
             problem = next((chore.problem for chore in chores if chore.problem), "")
             self._trouble.value = problem and style.callout(style.RED, problem)
-
-
-def _display(bundle: dict[str, Any]) -> Any:
-    return display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]
 
 
 def make(kind: Callable[..., W], classes: str = "", **traits: Any) -> W:
@@ -169,11 +164,3 @@ def button(label: str, action: Callable[[], object], classes: str = "", **traits
 
 def reveal(widget: widgets.DOMWidget, shown: object) -> None:
     (widget.remove_class if shown else widget.add_class)("nbf-off")
-
-
-def dispose(widget: widgets.Widget) -> None:
-    """Close a widget with all that it holds, or the kernel and the page would keep them for good."""
-    parts = [*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)]
-    widget.close()
-    for part in filter(None, parts):
-        dispose(part)

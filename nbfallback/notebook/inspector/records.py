@@ -15,7 +15,7 @@ from nbfallback.notebook.inspector import parts
 from nbfallback.runner.state import State
 
 MOST_RECORDS = 100
-_PIN_REASONS = {"won": "it won", "repinned": "repinned by hand", "inherited": "inherited"}
+_PIN_REASONS = {"won": "it won", "repinned": "repinned", "inherited": "inherited"}
 
 
 def says(entry: Entry) -> str:
@@ -59,7 +59,7 @@ def claim_in_words(holder: Holder | None) -> tuple[str, str, Markup]:
     process = style.varying(f"process {holder.pid} on {one_line(holder.host or '', 60)}")
     if holder.alive:
         return "●", style.BLUE, "held by " + process
-    return "✕", style.RED, "left by " + process + ", which is gone"
+    return "✕", style.RED, "dead " + process
 
 
 def pin_and_claim(state: State | None, holder: Holder | None) -> Markup:
@@ -67,15 +67,15 @@ def pin_and_claim(state: State | None, holder: Holder | None) -> Markup:
     model = (
         span(MONO, one_line(pin.model, 80)) + span(MUTED, f" · {_PIN_REASONS[pin.reason]}")
         if pin
-        else span(MUTED, "none until a model has answered")
+        else span(MUTED, "none yet")
     )
     symbol, colour, claim = claim_in_words(holder)
-    epoch = span(MUTED, f" · epoch {holder.epoch}") if holder else NOTHING
+    epoch = f", epoch {holder.epoch}" if holder else ""
     box = f"flex:1 1 200px;min-width:0;padding:5px 10px;border-radius:6px;background:{FILL}"
     return div(
         f"display:flex;flex-wrap:wrap;gap:6px;padding:8px 14px 4px;{SMALL}",
         div(box, div(MUTED, "Pin, ", parts.code("cfg:model")), style.glyph("◆" if pin else "◇", style.AMBER), model),
-        div(box, div(MUTED, "Claim"), style.glyph(symbol, colour), claim, epoch),
+        div(box, div(MUTED, "Claim", epoch), style.glyph(symbol, colour), claim),
     )
 
 
@@ -96,5 +96,5 @@ def _cells(record: Record, bodies: bool) -> list[object]:
     what = div(parts.CUT, words)
     if bodies:
         body = style.code_block(pretty(stored.encode_entry(record.entry).decode()), 1500)
-        what = div("margin:-2px 0", style.fold(words, span(MUTED, style.varying(style.date(record.at))), body))
+        what = div("margin:-2px 0", style.fold(words, span(MUTED, style.date(record.at)), body))
     return [span(f"{MUTED};padding-left:4px;white-space:nowrap", record.seq), parts.code(record.key), what]

@@ -14,6 +14,8 @@ from nbfallback.notebook.inspector import charts, parts, records
 from nbfallback.notebook.inspector.browsing import PAGE, Browsing
 from nbfallback.run import Run
 
+_LONGEST_ARGUMENTS = 50_000
+
 
 def place(view: Browsing) -> str:
     """Where the journal is: with no password, and from the working folder if it is inside."""
@@ -49,7 +51,7 @@ def run_row(row: Listed, chosen: bool) -> Markup:
         div(
             f"{line};font-size:11.5px;{MUTED};margin-left:17px",
             span(f"flex:1 1 auto;{parts.CUT}", about),
-            span(f"flex:0 0 auto;max-width:45%;{MONO};{parts.CUT}", one_line(row.run_id, 60 if row.named else 9)),
+            span(f"flex:0 0 auto;max-width:45%;{MONO};{parts.CUT}", one_line(row.run_id, 60)),
         ),
     )
 
@@ -66,13 +68,25 @@ def nothing_chosen(view: Browsing) -> Markup:
     return div(f"{MUTED};padding:48px 14px;text-align:center;font-size:13px", advice)
 
 
-def run_head(view: Browsing, run: Run) -> Markup:
-    """How the run stands, and its attempts as far as the chosen step."""
+def run_head(run: Run) -> Markup:
+    """How the run stands, and all its attempts: were they cut at the step, the slider would move as it is dragged."""
     state = run.state
-    bars = timeline.lay_out(state.steps[: view.step], state.pin.model if state.pin else None)
+    bars = timeline.lay_out(state.steps, state.pin.model if state.pin else None)
     notes = (style.callout(note.colour, note.text) for note in facts.notes(run, facts.Extras()))
     top = header(facts.STATUSES[run.status], facts.byline(run), facts.marks(run))
     return top + timeline.timeline(bars) + NOTHING.join(notes)
+
+
+def questions(run: Run) -> Markup:
+    return NOTHING.join(
+        style.callout(
+            style.AMBER,
+            span(f"{MONO};font-weight:600", one_line(each.tool, 64)),
+            f" {style.printable(each.situation)}.",
+            style.code_block(conversation.pretty(each.arguments), _LONGEST_ARGUMENTS),
+        )
+        for each in run.pending[: facts.MOST_QUESTIONS]
+    )
 
 
 def talk(view: Browsing, run: Run) -> Markup:
@@ -85,8 +99,9 @@ def talk(view: Browsing, run: Run) -> Markup:
     return conversation.conversation(said, run.state.request.system) + cut * (partial and view.step == view.steps)
 
 
-def record_pane(view: Browsing, run: Run) -> Markup:
-    return records.pin_and_claim(run.state, view.holder) + records.record_table(records.up_to(run.state, view.step))
+def record_pane(view: Browsing, run: Run, bodies: bool = True) -> Markup:
+    table = records.record_table(records.up_to(run.state, view.step), bodies)
+    return records.pin_and_claim(run.state, view.holder) + table
 
 
 def run_foot(view: Browsing, run: Run, table: str) -> Markup:
@@ -108,15 +123,9 @@ def snapshot(view: Browsing) -> parts.Bundle:
 
 
 def _run_snapshot(view: Browsing, run: Run) -> Markup:
-    waiting = (
-        style.callout(
-            style.AMBER, conversation.signature(each.tool, each.arguments), " ", style.clip(each.situation, 400)
-        )
-        for each in run.pending[: facts.MOST_QUESTIONS]
-    )
     partly = parts.remark(f"As far as step {view.step} of {view.steps}.") if view.step < view.steps else NOTHING
-    folded = div(f"padding:0 14px 6px;{SMALL}", style.fold("Records", record_pane(view, run)))
-    pieces = run_head(view, run), *waiting, partly, talk(view, run), folded, run_foot(view, run, "messages")
+    folded = div(f"padding:0 14px 6px;{SMALL}", style.fold("Records", record_pane(view, run, bodies=False)))
+    pieces = run_head(run), questions(run), partly, talk(view, run), folded, run_foot(view, run, "messages")
     return NOTHING.join(pieces)
 
 

@@ -1,6 +1,7 @@
 """The inspector's controls. Each changes the `Browsing`, and `paint` then makes every widget agree with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -9,17 +10,17 @@ import ipywidgets as widgets
 from nbfallback.card import style
 from nbfallback.errors import RunPausedError
 from nbfallback.journal.listing import STATUSES, Filter
+from nbfallback.notebook.buttons import decision_buttons
 from nbfallback.notebook.inspector import parts, views
 from nbfallback.notebook.inspector.browsing import PAGE, Browsing
 from nbfallback.notebook.inspector.comparison import comparison
-from nbfallback.notebook.inspector.panel import Chore, Panel, button, column, dispose, html, make, reveal, row
-from nbfallback.notebook.inspector.questions import question_box
+from nbfallback.notebook.inspector.panel import Chore, Panel, button, column, html, make, reveal, row
+from nbfallback.notebook.widgets import close
 from nbfallback.run import Run
 
 RUNS, SUMMARY = "Runs", "Summary"
 TALK, RECORDS, FORK = "Conversation", "Records", "Fork and compare"
 _TABLE_BEHIND = {TALK: "messages", RECORDS: "records", FORK: "attempts"}
-MOST_QUESTIONS = 5
 
 
 class Inspector(Panel):
@@ -28,6 +29,7 @@ class Inspector(Panel):
         self.view = view
         self._painting = False
         self._asked: object = None
+        self._slid: object = None
         self._compared_from: str | None = None
         self._title, self._summary = html(classes="grow"), html()
         self._tab = self._control(widgets.ToggleButtons, "tabs", self._switch, options=[RUNS, SUMMARY])
@@ -58,11 +60,13 @@ class Inspector(Panel):
             widgets.Text, "whole", self._filter, value=wanted.search or "", placeholder="Search, then press Enter"
         )
         self._search.continuous_update = False
-        statuses = [("Any status", None), *((status.capitalize(), status) for status in STATUSES)]
-        self._status = self._control(widgets.Dropdown, "grow", self._filter, options=statuses, tooltip="Status")
+        statuses = [("Any status", ""), *((status.capitalize(), status) for status in STATUSES)]
+        self._status = self._control(
+            widgets.Dropdown, "grow", self._filter, options=statuses, value=wanted.status or "", tooltip="Status"
+        )
         self._model = self._control(widgets.Dropdown, "grow", self._filter, tooltip="Model")
         self._rows = [
-            column(html(), button("", self._handler(partial(self._pick, at))), classes="row") for at in range(PAGE)
+            column(html(), button("", self._handler(partial(self._pick, at))), classes="entry") for at in range(PAGE)
         ]
         self._position = html(classes="grow")
         self._newer = button("Newer", self._handler(partial(self._turn, -1)))
@@ -70,7 +74,7 @@ class Inspector(Panel):
         self._runs_call = html()
         filters = row(self._search, self._status, self._model, classes="bar ruled")
         pager = row(self._position, self._newer, self._older)
-        return column(filters, *self._rows, pager, self._runs_call, classes="side")
+        return column(filters, column(*self._rows, classes="entries"), pager, self._runs_call, classes="side")
 
     def _run_pane(self) -> widgets.VBox:
         self._head, self._pane, self._foot = html(), html(classes="scroll"), html(classes="last")
@@ -107,7 +111,8 @@ class Inspector(Panel):
 
     def _filter(self) -> None:
         view = self.view
-        view.wanted, view.page = Filter(self._status.value, self._model.value, self._search.value.strip() or None), 0
+        values = (control.value.strip() or None for control in (self._status, self._model, self._search))
+        view.wanted, view.page = Filter(*values), 0
         view.read_page()
         view.read_run()
 
@@ -135,13 +140,14 @@ class Inspector(Panel):
             self.view.choose(fork.id)
             self.view.read_page()
             self.paint()
-        self._act(fork, lambda run: run if run.notice or run.pending else run.retry())
+        self._go_on(fork)
 
-    def _act(self, run: Run, action: Callable[[Run], object]) -> None:
+    def _go_on(self, run: Run) -> None:
         """Done without the lock, so that the panel goes on following while the run takes its steps."""
         self._stay()
         try:
-            action(run)
+            if not (run.notice or run.pending):
+                run.retry()
         except RunPausedError:
             pass  # its next question is about to be shown
         finally:
@@ -166,7 +172,7 @@ class Inspector(Panel):
             if view.run:
                 self._paint_run(view.run)
             else:
-                self._head.value, self._foot.value = views.nothing_chosen(view), ""
+                self._head.value, self._pane.value, self._foot.value = views.nothing_chosen(view), "", ""
         finally:
             self._painting = False
 
@@ -174,11 +180,13 @@ class Inspector(Panel):
         view = self.view
         models = [each.model for each in view.summary.candidates if each.wins] + [view.wanted.model]
         _offer(self._model, "Any model", {model: model for model in models if model}, view.wanted.model)
-        self._status.value = view.wanted.status
         for at, box in enumerate(self._rows):
             reveal(box, at < len(view.rows))
-            if at < len(view.rows):
-                listed, (text, opener) = view.rows[at], box.children
+            text, opener = box.children
+            if at >= len(view.rows):
+                text.value = opener.description = opener.tooltip = ""
+            else:
+                listed = view.rows[at]
                 text.value = views.run_row(listed, bool(view.run and view.run.id == listed.run_id))
                 opener.description = opener.tooltip = f"Open run {style.one_line(listed.run_id, 200)}"
         self._position.value = style.div(f"{style.SMALL};{style.MUTED}", views.position(view))
@@ -189,9 +197,10 @@ class Inspector(Panel):
 
     def _paint_run(self, run: Run) -> None:
         view, tab = self.view, self._pane_tab.value
-        self._head.value = views.run_head(view, run)
-        self._slider.max = max(view.steps, 1)
-        self._slider.value, self._slider.disabled = view.step, not view.steps
+        self._head.value = views.run_head(run)
+        if self._slid != (slid := (view.step, view.steps)):  # or it would undo a drag that is waiting for the lock
+            self._slid, self._slider.max = slid, max(view.steps, 1)
+            self._slider.value, self._slider.disabled = view.step, not view.steps
         self._fork.description = f"Fork: ask step {max(view.step, 1)} again"
         self._paint_questions(run)
         reveal(self._fork_bar, tab == FORK)
@@ -208,32 +217,26 @@ class Inspector(Panel):
         labels |= {each.run_id: f"{each.run_id}: {each.prompt}" for each in view.rows}
         labels.pop(run.id, None)
         _offer(self._other, "Choose a run", labels, other)
-        if self._other.value is None:
+        if not self._other.value:
             return parts.remark("A fork keeps the steps before the chosen one and asks from there, as a new run.")
         return comparison(run, view.journal[self._other.value])
 
     def _paint_questions(self, run: Run) -> None:
         """New buttons for each new question: a click that arrives late must not answer another."""
-        pending = run.pending
-        if self._asked != (asked := (run.id, pending)):
+        if self._asked != (asked := (run.id, run.pending)):
             self._asked, old = asked, self._questions.children
-
-            def act(action: Callable[[Run], object]) -> None:
-                self.guarded(lambda: self._act(run, action))()
-
-            boxes = [question_box(question, act) for question in pending[:MOST_QUESTIONS]]
-            if (more := len(pending) - MOST_QUESTIONS) > 0:
-                boxes.append(html(parts.remark(f"{style.count(more, 'more call')} waiting.")))
-            self._questions.children = boxes
+            self._questions.children = [self._answers(run)] if run.pending else []
             for box in old:
-                dispose(box)
+                close(box)
+
+    def _answers(self, run: Run) -> widgets.VBox:
+        # A copy, because a decision changes the object that it is made through.
+        buttons = decision_buttons(copy(run), lambda decided: self.guarded(partial(self._go_on, decided))())
+        return column(html(views.questions(run)), column(buttons, classes="answers"), classes="ruled")
 
 
 def _offer(menu: widgets.Dropdown, nothing: str, labels: dict[str, str], chosen: str | None) -> None:
-    options: Sequence[tuple[str, str | None]] = (
-        (nothing, None),
-        *((style.one_line(label, 80), value) for value, label in labels.items()),
-    )
+    options = ((nothing, ""), *((style.one_line(label, 80), value) for value, label in labels.items()))
     if menu.options != options:
         menu.options = options
-    menu.index = list(labels).index(chosen) + 1 if chosen in labels else 0
+        menu.index = list(labels).index(chosen) + 1 if chosen in labels else 0

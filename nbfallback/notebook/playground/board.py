@@ -20,7 +20,8 @@ class Board(Panel):
         self._painting = False
         self._painted: object = None
         self._drawn: list[tuple[widgets.HTML, Callable[[], str]]] = []
-        self._controls: dict[str, tuple[widgets.Dropdown, widgets.FloatSlider]] = {}
+        self._controls: list[tuple[widgets.Widget, Callable[[], object]]] = []
+        self._set: dict[widgets.Widget, object] = {}
         story = stage.story
         actions: dict[str, tuple[str, str, Callable[[], None]]] = {
             "run": ("Run", "Start a new run", partial(stage.run, wait=False)),
@@ -33,7 +34,7 @@ class Board(Panel):
             action: button(label, self._handler(act), tooltip=tip) for action, (label, tip, act) in actions.items()
         }
         self._buttons["run"].button_style = "primary"
-        deadline = f"A model that is silent for {DEADLINE:g} s is given up on"
+        deadline = f"Each has {DEADLINE:g} s to start its answer"
         self.assemble(
             [html(views.title(), "grow")],
             self._pane(partial(views.hint, stage)),
@@ -61,7 +62,8 @@ class Board(Panel):
         latency = make(widgets.FloatSlider, max=DEADLINE + 2, step=0.1, description="Latency, s", readout_format=".1f")
         health.observe(self._handler(lambda: self._stage.set(name, health.value)), "value")
         latency.observe(self._handler(lambda: self._stage.set(name, latency=latency.value)), "value")
-        self._controls[name] = health, latency
+        self._controls.append((health, lambda: self._stage.story.health[name]))
+        self._controls.append((latency, lambda: self._stage.latencies[name]))
         label = self._pane(partial(views.name, self._stage.story, name), "name")
         traffic = self._pane(partial(views.traffic, self._stage, name), "traffic")
         return row(label, health, latency, traffic, classes="bar candidate")
@@ -96,7 +98,9 @@ class Board(Panel):
                     pane.value = draw()
                 for action, pressed in self._buttons.items():
                     pressed.disabled = bool(stage.objection(action))
-                for name, (health, latency) in self._controls.items():
-                    health.value, latency.value = stage.story.health[name], stage.latencies[name]
+                for control, read in self._controls:
+                    # Only on a change, or it would undo a choice that is waiting for the lock.
+                    if self._set.get(control) != read():
+                        self._set[control] = control.value = read()
             finally:
                 self._painting = False

@@ -9,9 +9,9 @@ from IPython.display import display
 
 from nbfallback.errors import UsageError
 from nbfallback.flags import Parser
-from nbfallback.notebook.inspector.opening import is_attended
 from nbfallback.notebook.playground import views
 from nbfallback.notebook.playground.stage import PACE, Stage
+from nbfallback.notebook.widgets import shows_widgets
 
 if TYPE_CHECKING:
     from nbfallback.notebook.playground.board import Board
@@ -45,7 +45,7 @@ class Playground(Stage):
         atexit.unregister(super().close)
 
     def _ipython_display_(self) -> None:
-        if self.is_closed or not is_attended():
+        if self.is_closed or not shows_widgets():
             display(views.snapshot(self), raw=True)  # type: ignore[no-untyped-call]
             return
         from nbfallback.notebook.playground.board import Board
@@ -71,7 +71,7 @@ def show(argv: list[str]) -> None:
     if asked.output is not None and (not asked.output.isidentifier() or keyword.iskeyword(asked.output)):
         raise UsageError(f"{asked.output!r} can't name a variable. Use a name such as `board`.")
     playground = Playground(asked.pace)
-    shell: Any = get_ipython()  # type: ignore[no-untyped-call]
+    shell: Any = get_ipython()
     if asked.output and shell:
         shell.push({asked.output: playground})
     display(playground)  # type: ignore[no-untyped-call]

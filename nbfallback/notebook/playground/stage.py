@@ -20,6 +20,7 @@ from nbfallback.notebook.playground.story import LESSONS, Story, Worker
 from nbfallback.run import Run
 from nbfallback.runner.setup import require_number
 from nbfallback.simulator import call, serve, simulate
+from nbfallback.simulator.script import Scripted
 
 PACE = 0.16
 _STATES = {label: name for name, label in scenario.HEALTH.items()} | {name: name for name in scenario.HEALTH}
@@ -34,7 +35,7 @@ class Stage:
 
     def __init__(self, pace: float = PACE) -> None:
         require_number("pace", pace, 0)
-        replies = [[text, call(name, **arguments)] for text, name, arguments in scenario.TOOL_STEPS]
+        replies: list[Scripted] = [[text, call(name, **arguments)] for text, name, arguments in scenario.TOOL_STEPS]
         models = [
             simulate(*replies, scenario.ANSWER, name=name, pace=pace, latency=0.4 if pace else 0)
             for name in scenario.CANDIDATES

@@ -82,7 +82,7 @@ def speech(story: Story) -> Markup:
     text = span(f"{MUTED};text-decoration:line-through" if lost else "", said) if said else span(MUTED, "…")
 
     def turn(who: str, words: object, height: int) -> Markup:
-        role = div(f"flex:0 0 68px;{SMALL};{MUTED};font-weight:600;padding-top:1px", who)
+        role = div(f"flex:0 0 80px;{SMALL};{MUTED};font-weight:600;padding-top:1px", who)
         return div(
             "display:flex;padding:2px 14px;font-size:13px", role, div(f"flex:1 1 0%;min-height:{height}px", words)
         )
@@ -124,7 +124,9 @@ def _beat(beat: Beat) -> Markup:
 def events(story: Story, live: bool = True) -> Markup:
     beats = [_beat(beat) for beat in story.beats[-MOST_BEATS:]] or [parts.remark("Nothing has happened yet.")]
     listed = div("padding:2px 0 8px", *beats)
-    return parts.heading("Events") + (_latest_in_view(listed, height=296) if live else listed)
+    return div("padding-bottom:4px", parts.heading("Events")) + (
+        _latest_in_view(listed, height=296) if live else listed
+    )
 
 
 def journal(stage: Stage, live: bool = True) -> Markup:

@@ -18,7 +18,7 @@ from nbfallback.events import Event, StepStarted
 from nbfallback.notebook.playground import scenario
 from nbfallback.notebook.playground.protocol import Ended, Held, Job, Report, encode_report
 from nbfallback.providers.registry import resolve_model
-from nbfallback.runner.tools import tool
+from nbfallback.runner.tools import Tool, tool
 
 
 def _send(report: Report) -> None:
@@ -51,7 +51,7 @@ class _Served:
 
 
 def _agent(job: Job) -> Agent:
-    tools = [
+    tools: list[Tool[..., str]] = [
         tool(scenario.look_up_order, effect="read"),
         tool(scenario.check_stock, effect="read"),
         tool(scenario.send_replacement, effect="idempotent"),

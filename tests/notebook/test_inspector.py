@@ -1,0 +1,173 @@
+import os
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from nbfallback import Agent, Journal
+from nbfallback.journal.listing import Filter
+from nbfallback.notebook.inspector import TABLES
+from nbfallback.notebook.inspector.browsing import Browsing
+from nbfallback.notebook.inspector.widget import FORK, RECORDS, SUMMARY, TALK, Inspector
+from tests.support import journals
+from tests.support.kernel import kernel  # noqa: F401
+from tests.support.shell import shell  # noqa: F401
+
+# ruff: noqa: F811
+
+
+class Page:
+    """An inspector's widgets, with no front end."""
+
+    def __init__(self, journal, run_id=None):
+        self.inspector = Inspector(Browsing(journal, Filter(), run_id))
+
+    def _shown(self, widget):
+        if "nbf-off" not in widget._dom_classes and "nbf-hidden" not in widget._dom_classes:
+            yield widget
+            for child in getattr(widget, "children", ()):
+                yield from self._shown(child)
+
+    def find(self, **state):
+        shown = self._shown(self.inspector.root)
+        return next(each for each in shown if all(getattr(each, key, None) == state[key] for key in state))
+
+    def tab(self, name):
+        shown = self._shown(self.inspector.root)
+        next(each for each in shown if name in getattr(each, "options", ())).value = name
+
+    @property
+    def html(self):
+        return "".join(each.value for each in self._shown(self.inspector.root) if type(each).__name__ == "HTML")
+
+
+@pytest.fixture
+def page():
+    pages = []
+    yield lambda *arguments: pages.append(Page(*arguments)) or pages[-1]
+    for each in pages:
+        each.inspector.close()
+
+
+def test_each_table_is_the_journals_own(shell):
+    journal = journals.fill(None)
+    for table in TABLES:
+        scope = [] if table in ("summary", "outcomes") else ["compare"]
+        shell.run(f"table = %journal {table} {' '.join(scope)}")
+        pd.testing.assert_frame_equal(shell["table"], getattr(journal, table)(*scope))
+    shell.variables["answer"] = journal["broken"]
+    shell.run("table = %journal attempts answer")
+    assert list(shell["table"]["http_status"]) == [401]
+    shell.run("table = %journal runs --status done --model sim/backup --search 'in a sentence' --limit 2")
+    assert list(shell["table"]["run_id"]) == ["city-8", "city-9"]
+
+
+def test_another_journal_is_named_by_path_or_variable(shell):
+    shell.variables["kept"] = journals.fill("kept.db")
+    for name in ("kept.db", "kept"):
+        assert "13 runs" in shell.run(f"%journal compare --journal {name}")
+        assert "Bergen" in shell.text and f"%journal messages compare --journal {name}" in shell.html
+    assert "No runs yet" in shell.run("%journal")
+    assert not os.path.exists(".nbfallback")
+
+
+def test_the_snapshot_is_the_same_for_nbval_each_time(shell):
+    rules = (Path(__file__).parents[2] / "notebooks" / "nbval.cfg").read_text()
+    shown = []
+    for where in ("first.db", "second.db"):
+        shell.variables["kept"] = journals.fill(where)
+        both = shell.run("%journal --journal kept") + shell.html
+        for pattern, replacement in re.findall(r"regex: (.*)\nreplace: (.*)", rules):
+            both = re.sub(pattern, replacement, both)
+        shown.append(both)
+    assert shown[0] == shown[1] and "cfg:model" in shown[0]
+
+
+def test_a_mistake_gets_the_nearest_spelling_and_writes_nothing(shell):
+    journals.fill("kept.db")
+    before = sorted(os.listdir())
+    for line, message in {
+        "atempts": "Did you mean 'attempts'",
+        "recrods compare": "Did you mean 'records'",
+        "runs --journal kpet.db": "Did you mean 'kept.db'",
+        "--jounral kept.db": "Did you mean '--journal'",
+        "compaer --journal kept.db": "Did you mean 'compare'",
+        "records compaer --journal kept.db": "Did you mean 'compare'",
+        "--status faild": "Did you mean 'failed'",
+        "runs --model sim/bakup --journal kept.db": "Did you mean 'sim/backup'",
+        "messages": "Name the run",
+        "attempts --status done": "goes with `%journal runs`",
+        "runs 'open": "not closed",
+    }.items():
+        assert message in str(shell.fail(f"%journal {line}")), line
+    assert sorted(os.listdir()) == before
+
+
+def test_the_slider_goes_back_through_the_conversation_and_the_records(page):
+    shown = page(journals.fill("j.db"), "compare")
+    assert "is dearer, at" in shown.html
+    shown.find(description="Step").value = 1
+    assert "is dearer, at" not in shown.html
+    shown.tab(RECORDS)
+    assert "step:1:call:0:result" in shown.html and "step:2" not in shown.html
+
+
+def test_a_decision_continues_the_run_and_a_second_click_does_nothing(page):
+    journal = journals.fill("j.db")
+    journals.sent.clear()
+    shown = page(journal, "report")
+    approve = shown.find(description="Approve")
+    approve.click()
+    approve.click()
+    assert journals.sent == ["team@example.org"] and "The report is sent." in shown.html
+
+
+def test_a_fork_opens_beside_its_origin_and_a_mistyped_model_writes_nothing(page):
+    journal = journals.fill("j.db")
+    shown = page(journal, "city-0")
+    shown.tab(FORK)
+    model = shown.find(placeholder="Another model, such as sim/ok (optional)")
+    model.value = "sim/ecko"
+    shown.find(description="Fork: ask step 1 again").click()
+    assert "sim/echo" in shown.html and journal.count() == 13
+    model.value = "sim/echo"
+    shown.find(description="Fork: ask step 1 again").click()
+    assert journal.runs().iloc[-1][["origin", "status", "model"]].tolist() == ["city-0", "done", "sim/echo"]
+    assert "2 of 3 parts differ" in shown.html
+
+
+def test_text_from_outside_makes_no_element(page):
+    journals.fill_hostile("j.db")
+    shown, seen = page(Journal("j.db")), []
+    for run_id in Journal("j.db").runs()["run_id"]:
+        shown.find(description=f"Open run {run_id}").click()
+        for tab in (TALK, RECORDS, FORK):
+            shown.tab(tab)
+            seen.append(shown.html)
+        shown.find(description="Compare with").index = 1
+        seen += [shown.html, shown.inspector.snapshot()["text/html"]]
+    shown.tab(SUMMARY)
+    parser, names = HTMLParser(), set()
+    parser.handle_starttag = lambda tag, attributes: names.update([tag, *dict(attributes)])
+    for html in [*seen, shown.html]:
+        assert "&lt;script&gt;" in html
+        parser.feed(html)
+    assert "div" in names and not names & {"script", "img", "src", "onerror"}
+
+
+def test_it_follows_another_process_and_nothing_piles_up(kernel):
+    threads = "[each.name for each in __import__('threading').enumerate()].count('nbfallback-panel')"
+    first = kernel.run("%journal")
+    opened = len(kernel.widgets)
+    Agent("sim/echo").run("Written elsewhere", run_id="news")
+    kernel.until(lambda: "Written elsewhere" in kernel.live and "Written elsewhere" in first.html)
+    for _ in range(3):
+        last = kernel.run("%journal")
+    assert (kernel.value(threads), len(kernel.widgets)) == (1, opened)
+    Journal().delete("news")
+    kernel.until(lambda: "Written elsewhere" not in kernel.live)
+    kernel.click("Close")
+    assert (kernel.value(threads), kernel.widgets) == (0, {})
+    assert "No runs yet" in last.html and "Written elsewhere" in first.html

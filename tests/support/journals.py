@@ -1,0 +1,62 @@
+"""A small journal with a run of each kind, for the tables and the inspector."""
+
+from contextlib import suppress
+
+from nbfallback import Agent, Journal, ModelError, RunPausedError, tool
+from nbfallback.simulator import call, simulate
+
+CITIES = ["Oslo", "Bergen", "Ålesund", "Lisbon", "Porto", "Kyoto", "Lima", "Quito", "Accra", "Perth"]
+HOSTILE = (
+    '<script>window.owned=1</script><img src="http://127.0.0.1:9/a.png" onerror="window.owned=1">'
+    " ![b](http://127.0.0.1:9/b.png) $5 and $10"
+)
+sent = []
+
+
+@tool(effect="read")
+def mean_price(city: str) -> float:
+    """Mean listing price in a city."""
+    return 40.0 * len(city)
+
+
+@tool(effect="write", approval=True)
+def send_report(to: str) -> str:
+    """Email the report."""
+    sent.append(to)
+    return "sent"
+
+
+def fill(where, pace=0.0):
+    """Thirteen runs: ten named for cities, then `broken`, `report` (paused) and `compare` (three steps)."""
+    journal = Journal(where)
+    for at, city in enumerate(CITIES):
+        fault = [None, "429", None, "503", "429"][at % 5]
+        primary = simulate(f"{city} is lovely.", name="primary", fault=fault, price=3, latency=pace * at)
+        backup = simulate(f"{city} is rainy.", name="backup", price=1, latency=pace * 3)
+        Agent([primary, backup], journal=journal).run(f"Describe {city} in a sentence.", run_id=f"city-{at}")
+    with suppress(ModelError):
+        Agent("sim/401", journal=journal).run("Summarise 100% of the reviews.", run_id="broken")
+    with suppress(RunPausedError):
+        model = simulate(call(send_report, to="team@example.org"), "The report is {result}.", name="primary", price=3)
+        Agent(model, tools=[send_report], journal=journal).run("Send the weekly report.", run_id="report")
+    replies = call(mean_price, city="Oslo"), call(mean_price, city="Bergen"), "No: **Bergen** is dearer, at {result}."
+    backup = simulate(*replies, name="backup", price=1, latency=pace * 4, pace=pace)
+    agent = Agent(
+        [simulate(name="primary", fault="429", latency=pace * 3), backup], tools=[mean_price], journal=journal
+    )
+    agent.run("Is Oslo dearer than Bergen?", run_id="compare")
+    return journal
+
+
+def fill_hostile(where):
+    """Two runs with markup in their names, prompts, models, calls, results and answers. The newer is paused."""
+
+    def echo(text: str) -> str:
+        raise ValueError(text)
+
+    tools = [tool(echo, effect="read"), send_report]
+    done = simulate(call("echo", text=HOSTILE), HOSTILE, name=HOSTILE[:90])
+    Agent(done, tools=tools, system=HOSTILE, journal=where).run(HOSTILE, run_id=HOSTILE[:95])
+    with suppress(RunPausedError):
+        waiting = simulate([HOSTILE, call(send_report, to=HOSTILE)], name=HOSTILE[:90])
+        Agent(waiting, tools=tools, journal=where).run(HOSTILE, run_id=f"2{HOSTILE[:95]}")
