@@ -1,7 +1,5 @@
 import os
-import re
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -74,14 +72,10 @@ def test_another_journal_is_named_by_path_or_variable(shell):
 
 
 def test_the_snapshot_is_the_same_for_nbval_each_time(shell):
-    rules = (Path(__file__).parents[2] / "notebooks" / "nbval.cfg").read_text()
     shown = []
     for where in ("first.db", "second.db"):
         shell.variables["kept"] = journals.fill(where)
-        both = shell.run("%journal --journal kept") + shell.html
-        for pattern, replacement in re.findall(r"regex: (.*)\nreplace: (.*)", rules):
-            both = re.sub(pattern, replacement, both)
-        shown.append(both)
+        shown.append(journals.as_nbval_sees(shell.run("%journal --journal kept") + shell.html))
     assert shown[0] == shown[1] and "cfg:model" in shown[0]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from nbfallback import UsageError
 from nbfallback.notebook.playground import Playground
+from tests.support.journals import as_nbval_sees
 from tests.support.kernel import WIDGET, kernel  # noqa: F401
 
 STORY = """
@@ -109,7 +110,8 @@ def test_a_new_playground_ends_the_last(board):
 def test_unattended_it_shows_the_same_static_story_each_time(kernel):  # noqa: F811
     def play():
         opened = kernel.run("%agent playground --pace 0 -o board", interactive=False)
-        return opened.outputs, kernel.run(f"{STORY}board", interactive=False).text
+        played = kernel.run(f"{STORY}board", interactive=False)
+        return opened.outputs, played.text + as_nbval_sees(played.html)
 
     opened, story = play()
     assert (opened, story) == play()

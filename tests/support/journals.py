@@ -1,6 +1,8 @@
 """A small journal with a run of each kind, for the tables and the inspector."""
 
+import re
 from contextlib import suppress
+from pathlib import Path
 
 from nbfallback import Agent, Journal, ModelError, RunPausedError, tool
 from nbfallback.simulator import call, simulate
@@ -60,3 +62,10 @@ def fill_hostile(where):
     with suppress(RunPausedError):
         waiting = simulate([HOSTILE, call(send_report, to=HOSTILE)], name=HOSTILE[:90])
         Agent(waiting, tools=tools, journal=where).run(HOSTILE, run_id=f"2{HOSTILE[:95]}")
+
+
+def as_nbval_sees(output):
+    rules = (Path(__file__).parents[2] / "notebooks" / "nbval.cfg").read_text("utf-8")
+    for pattern, replacement in re.findall(r"regex: (.*)\nreplace: (.*)", rules):
+        output = re.sub(pattern, replacement, output)
+    return output

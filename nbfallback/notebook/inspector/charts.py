@@ -63,8 +63,9 @@ def _tiles(candidates: Sequence[Candidate], runs: int) -> Markup:
         "Cost": total_cost(candidates),
     }
     box = f"flex:1 1 120px;padding:8px 12px;border-radius:6px;background:{FILL};white-space:nowrap"
+    large = "display:block;font-size:19px;line-height:1.3;font-weight:600"
     tiles = (
-        div(box, div(f"{SMALL};{MUTED}", label), div("font-size:19px;line-height:1.3;font-weight:600", figure))
+        parts.line(box, span(f"display:block;{SMALL};{MUTED}", label), span(large, figure))
         for label, figure in figures.items()
     )
     return div("display:flex;flex-wrap:wrap;gap:8px;padding:14px 14px 6px", *tiles)
@@ -95,7 +96,7 @@ def _bar(segments: Sequence[Segment], scale: float) -> Markup:
 
 def _key(colour: str, label: object) -> Markup:
     swatch = span(f"display:inline-block;width:8px;height:8px;border-radius:2px;margin-right:5px;background:{colour}")
-    return span("white-space:nowrap;display:inline-block;margin-right:14px", swatch, span("opacity:0.8", label))
+    return span("white-space:nowrap;display:inline-block;margin-right:10px", swatch, span("opacity:0.8", label)) + " "
 
 
 def outcome_in_words(tally: Tally) -> str:

@@ -51,7 +51,8 @@ class Panel(ABC):
         self._slot: Slot
         self._snapshot: Slot
         self._saved: Bundle = {}
-        self._notice = html()
+        self.notice = html()
+        """What came of the last click. A panel puts it near its buttons."""
         self._trouble = html()
 
     @abstractmethod
@@ -64,7 +65,7 @@ class Panel(ABC):
         sheet = html(f"<style>{files(__package__).joinpath('panel.css').read_text('utf-8')}</style>", "off")
         closer = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
         top = row(*head, closer, classes="bar head ruled")
-        self.root = column(sheet, top, self._trouble, self._notice, *body, classes="desk")
+        self.root = column(sheet, top, self._trouble, *body, classes="desk")
 
     def show(self, place: Hashable) -> None:
         for earlier in [_open.get(place), *list(_open.values())[: 1 - MOST_OPEN]]:
@@ -97,7 +98,7 @@ class Panel(ABC):
         close(self.root)
 
     def tell(self, text: str = "", colour: str = style.RED) -> None:
-        self._notice.value = style.callout(colour, style.clip(text, 2000)) if text else ""
+        self.notice.value = style.callout(colour, style.clip(text, 2000)) if text else ""
 
     def guarded(self, action: Callable[[], object]) -> Callable[..., None]:
         """A widget's callback. The kernel would send its error to a log that nobody reads."""

@@ -12,10 +12,15 @@ CUT = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 _CELL = f"padding:3px 14px 3px 0;text-align:left;vertical-align:top;border:0;border-bottom:{LINE};max-width:none"
 
 
+def line(css: str, *pieces: object) -> Markup:
+    """Spans with spaces between them, which still read as one line where styles are stripped, as on GitHub."""
+    return div(css, Markup(" ").join(pieces))
+
+
 def heading(text: str, aside: object = "") -> Markup:
     """A section's title, and on its right a remark such as the call that gives its table."""
-    line = f"display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 12px;padding:10px 14px 2px;{SMALL}"
-    return div(line, span("font-weight:600", text), span(f"{MUTED};min-width:0;{CUT}", aside))
+    css = f"display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 12px;padding:10px 14px 2px;{SMALL}"
+    return line(css, span("font-weight:600", text), span(f"{MUTED};min-width:0;{CUT}", aside))
 
 
 def code(text: str) -> Markup:
@@ -27,7 +32,7 @@ def remark(*content: object) -> Markup:
 
 
 def title(name: str, detail: object) -> Markup:
-    return div(f"font-size:13px;{CUT}", span("font-weight:600;margin-right:10px", name), span(MUTED, detail))
+    return line(f"font-size:13px;{CUT}", span("font-weight:600;margin-right:6px", name), span(MUTED, detail))
 
 
 def table(columns: Sequence[tuple[str, str]], rows: Iterable[tuple[str | None, Sequence[object]]]) -> Markup:

@@ -48,7 +48,7 @@ def run_row(row: Listed, chosen: bool) -> Markup:
     return div(
         f"padding:6px 14px 6px 11px;border-bottom:{LINE};{edge};{fill}",
         div(f"font-size:13px;{parts.CUT}", style.glyph(status.symbol, status.colour), one_line(row.prompt, 120)),
-        div(
+        parts.line(
             f"{line};font-size:11.5px;{MUTED};margin-left:17px",
             span(f"flex:1 1 auto;{parts.CUT}", about),
             span(f"flex:0 0 auto;max-width:45%;{MONO};{parts.CUT}", one_line(row.run_id, 60)),

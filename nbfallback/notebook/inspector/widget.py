@@ -91,7 +91,7 @@ class Inspector(Panel):
             self._fork_bar,
             self._pane,
         )
-        return column(self._head, self._below, self._foot, classes="main")
+        return column(self._head, self.notice, self._below, self._foot, classes="main")
 
     def snapshot(self) -> parts.Bundle:
         return views.snapshot(self.view)

@@ -33,7 +33,6 @@ class Board(Panel):
         self._buttons = {
             action: button(label, self._handler(act), tooltip=tip) for action, (label, tip, act) in actions.items()
         }
-        self._buttons["run"].button_style = "primary"
         deadline = f"Each has {DEADLINE:g} s to start its answer"
         self.assemble(
             [html(views.title(), "grow")],
@@ -41,6 +40,7 @@ class Board(Panel):
             html(parts.heading("Candidates, in the order that they are tried", deadline)),
             *map(self._candidate, CANDIDATES),
             row(*self._buttons.values(), self._pane(partial(views.workers, story), "grow"), classes="bar ruled"),
+            self.notice,
             self._pane(partial(views.speech, story)),
             row(
                 column(self._pane(partial(views.events, story)), classes="half"),
@@ -96,7 +96,10 @@ class Board(Panel):
                 stage.read_journal()
                 for pane, draw in self._drawn:
                     pane.value = draw()
+                last = stage.story.last_owner
+                main = "resume" if last and last.state != "done" else "run"
                 for action, pressed in self._buttons.items():
+                    pressed.button_style = "primary" if action == main else ""
                     pressed.disabled = bool(stage.objection(action))
                 for control, read in self._controls:
                     # Only on a change, or it would undo a choice that is waiting for the lock.

@@ -59,7 +59,7 @@ def traffic(stage: Stage, candidate: str) -> Markup:
     if story.owner and story.owner.asking == spec:
         marks.insert(0, style.badge("●", "streaming" if story.owner.text else "silent", style.BLUE))
     count = span(f"{MUTED};min-width:72px;text-align:right", style.count(stage.requests[candidate], "request"))
-    return div(
+    return parts.line(
         f"display:flex;justify-content:flex-end;align-items:center;gap:6px;height:22px;{SMALL};white-space:nowrap",
         *marks,
         count,
@@ -117,8 +117,8 @@ def _latest_in_view(content: Markup, height: int) -> Markup:
 
 def _beat(beat: Beat) -> Markup:
     fill = f"background:{style.tint(style.AMBER, 0.13)}" if beat.tone == "key" else ""
-    said = div("flex:1 1 0%", span("font-weight:600", beat.who), " ", beat.text)
-    return div(f"display:flex;padding:3px 14px;{SMALL};{fill}", style.glyph(*_TONES[beat.tone]), said)
+    said = span("flex:1 1 0%", span("font-weight:600", beat.who), " ", beat.text)
+    return parts.line(f"display:flex;padding:3px 14px;{SMALL};{fill}", style.glyph(*_TONES[beat.tone]), said)
 
 
 def events(story: Story, live: bool = True) -> Markup:
