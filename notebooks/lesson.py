@@ -69,7 +69,7 @@ def task(is_done: bool, hint: str) -> None:
 
 def _plain(answer: object) -> str:
     """An answer without the differences that don't matter, such as "Yes" and True, or "ok" and "sim/ok"."""
-    text = str(answer).strip(" .'\"").lower().removeprefix("sim/")
+    text = str(answer).strip(" .'\"").lower().removeprefix("sim/").removesuffix(".0")
     return _SYNONYMS.get(text, text)
 
 

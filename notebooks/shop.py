@@ -122,7 +122,7 @@ class Worker:
 
     def kill(self) -> None:
         """End it with no chance to tidy up: SIGKILL, or TerminateProcess on Windows."""
-        if self._process.poll() is None:
+        if self.state in ("working", "hanging"):
             self._process.kill()
             self._process.communicate()
             self.state, self.killed_at = "killed", time.time()

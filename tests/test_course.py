@@ -99,6 +99,7 @@ def test_the_lessons_are_numbered_linked_and_timed():
         ("sim/ok", "sim/ok", "✓ Right."),
         (" Backup", "sim/backup", "✓ Right."),
         ("2", 2, "✓ Right."),
+        (2.0, 2, "✓ Right."),
         ("Yes", True, "✓ Right."),
         (False, False, "✓ Right."),
         ("no", True, "✕ Not this time."),
