@@ -8,10 +8,6 @@ from nbfallback import Agent, Journal, ModelError, RunPausedError, tool
 from nbfallback.simulator import call, simulate
 
 CITIES = ["Oslo", "Bergen", "Ålesund", "Lisbon", "Porto", "Kyoto", "Lima", "Quito", "Accra", "Perth"]
-HOSTILE = (
-    '<script>window.owned=1</script><img src="http://127.0.0.1:9/a.png" onerror="window.owned=1">'
-    " ![b](http://127.0.0.1:9/b.png) $5 and $10"
-)
 sent = []
 
 
@@ -50,18 +46,22 @@ def fill(where, pace=0.0):
     return journal
 
 
-def fill_hostile(where):
+def fill_hostile(where, server=""):
     """Two runs with markup in their names, prompts, models, calls, results and answers. The newer is paused."""
+    hostile = (
+        f'<script>window.owned=1</script><img src="{server}/lure.png" onerror="window.owned=1">'
+        f" ![b]({server}/lure.png) $5 and $10"
+    )
 
     def echo(text: str) -> str:
         raise ValueError(text)
 
     tools = [tool(echo, effect="read"), send_report]
-    done = simulate(call("echo", text=HOSTILE), HOSTILE, name=HOSTILE[:90])
-    Agent(done, tools=tools, system=HOSTILE, journal=where).run(HOSTILE, run_id=HOSTILE[:95])
+    done = simulate(call("echo", text=hostile), hostile, name=hostile[:100])
+    Agent(done, tools=tools, system=hostile, journal=where).run(hostile, run_id=hostile[:100])
     with suppress(RunPausedError):
-        waiting = simulate([HOSTILE, call(send_report, to=HOSTILE)], name=HOSTILE[:90])
-        Agent(waiting, tools=tools, journal=where).run(HOSTILE, run_id=f"2{HOSTILE[:95]}")
+        waiting = simulate([hostile, call(send_report, to=hostile)], name=hostile[:100])
+        Agent(waiting, tools=tools, journal=where).run(hostile, run_id=f"2{hostile[:100]}")
 
 
 def as_nbval_sees(output):

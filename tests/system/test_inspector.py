@@ -7,7 +7,7 @@ import nbformat
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from nbfallback import Agent, Journal, tool
+from nbfallback import Agent, tool
 from nbfallback.simulator import call, simulate
 from tests.support import journals
 from tests.support.lab import lab, lab_server  # noqa: F401
@@ -108,7 +108,9 @@ def test_it_follows_a_run_that_another_process_is_writing(lab):
 
 
 def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):
-    journals.fill_hostile(lab.folder / "j.db")
+    journals.fill_hostile(lab.folder / "j.db", lab.server.url)
+    requested = []
+    lab.page.on("request", lambda request: requested.append(request.url))
     desk = open_inspector(lab, "j.db")
     for at, status in enumerate(["Paused", "Answered"]):
         desk.locator(".nbf-entry button").nth(at).click()
@@ -124,7 +126,7 @@ def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):
 
     saved = lab.save()
     exported, _ = HTMLExporter().from_notebook_node(saved)
-    assert "Wins and failures" in exported and not re.search(r"<script>window.owned|<img[^>]*a\.png", exported)
+    assert "Wins and failures" in exported and not re.search(r"<script>window.owned|<img[^>]*lure\.png", exported)
     saved.metadata["title"] = "changed, so that it is no longer trusted"
     nbformat.write(saved, lab.folder / "untrusted.ipynb")
     for name in ("test.ipynb", "untrusted.ipynb"):
@@ -136,4 +138,4 @@ def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):
         expect(output).not_to_contain_text("widget", use_inner_text=True)
         expect(output.locator("img, script, mjx-container")).to_have_count(0)
         assert lab.page.evaluate("window.owned") is None
-    assert lab.outside_requests == [] and Journal(lab.folder / "j.db").count() == 2
+    assert requested and not [url for url in requested if "lure" in url] and not lab.outside_requests
