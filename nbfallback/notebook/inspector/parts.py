@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from nbfallback.card import style
 from nbfallback.card.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, span
@@ -14,7 +14,7 @@ _CELL = f"padding:3px 14px 3px 0;text-align:left;vertical-align:top;border:0;bor
 
 def line(css: str, *pieces: object) -> Markup:
     """Spans with spaces between them, which still read as one line where styles are stripped, as on GitHub."""
-    return div(css, Markup(" ").join(pieces))
+    return div(css, Markup(" ").join(map(escape, pieces)))
 
 
 def heading(text: str, aside: object = "") -> Markup:
