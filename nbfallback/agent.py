@@ -248,7 +248,8 @@ class Agent:
     def _execution(
         self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
     ) -> Execution:
-        return Execution(*self._propose(prompt, run_id, sample, after, attach))
+        stale = after.stale_reads if isinstance(after, Run) else ()
+        return Execution(*self._propose(prompt, run_id, sample, after, attach), stale)
 
     def _propose(
         self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
@@ -267,6 +268,8 @@ class Agent:
         setup = self._inherit(ledger, live)
         if live and setup.output is None:
             setup = replace(setup, output=live.output)
+        if live and self._chain is None and setup.limits.max_cost is None:
+            setup = replace(setup, limits=replace(setup.limits, max_cost=live.limits.max_cost))
         require_same(ledger.state, msgspec.structs.replace(ledger.state.request, **setup.request_fields))
         return Execution(entry_point(ledger), setup)
 
@@ -282,7 +285,7 @@ class Agent:
 
     @cached_property
     def _setup(self) -> Setup:
-        configured = os.environ.get("NBFALLBACK_MODEL", "").replace(",", " ").split()
+        configured = os.environ.get("NBFALLBACK_MODEL", "").strip()
         if not (self._chain or configured):
             raise UsageError(
                 "No model is named. Give one, as in Agent('openai/gpt-4o'), or set NBFALLBACK_MODEL. "
@@ -302,4 +305,4 @@ class Agent:
         tools, undeclared = self._toolbox or ((live.tools, live.undeclared) if live else ({}, ()))
         chain = self._chain or (live.chain if live else recorded_chain(source))
         system = recorded.system if self._system is None else self._system or None
-        return Setup(chain, tools, undeclared, system, self._output, self._limits, live.repinned_to if live else None)
+        return Setup(chain, tools, undeclared, system, self._output, self._limits)

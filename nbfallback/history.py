@@ -159,13 +159,13 @@ class Journal:
         """Write JSON Lines: all runs, or these and whatever they need to replay. Returns how many."""
         from nbfallback.journal.exchange import export_runs
 
-        return export_runs(self._existing(), Path(path).expanduser(), None if runs is None else self._ids(runs))
+        return export_runs(self._existing(), Path(os.path.expanduser(path)), None if runs is None else self._ids(runs))
 
     def import_(self, path: PathLike) -> "Imported":
         """Add an export's runs: all of them or none. It changes no local run, and is harmless to repeat."""
         from nbfallback.journal.exchange import import_runs
 
-        return import_runs(self.store, Path(path).expanduser())
+        return import_runs(self.store, Path(os.path.expanduser(path)))
 
     def delete(self, runs: str | Run | Iterable[str | Run], *, force: bool = False) -> list[str]:
         """Delete runs with their branches and follow-ups, and return the ids.

@@ -66,6 +66,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
 
 
+class Cancelled(KeyboardInterrupt):
+    """The outcome of a task that was stopped."""
+
+
 class _Errand(NamedTuple):
     work: Callable[[], Any]
     done: "asyncio.Future[Any]"
@@ -93,7 +97,7 @@ class Task(Generic[T]):
         portal.portal.start_task_soon(self._run, work)
 
     async def _run(self, work: Callable[[], Awaitable[T]]) -> None:
-        outcome: tuple[T] | BaseException = KeyboardInterrupt()
+        outcome: tuple[T] | BaseException = Cancelled()
         try:
             with anyio.CancelScope() as self._scope:
                 if not self._cancelled:

@@ -13,7 +13,7 @@ from nbfallback.providers.model import Model
 from nbfallback.runner import branches, transcript
 from nbfallback.runner.decisions import CHOICES, Question, decide
 from nbfallback.runner.ledger import Ledger
-from nbfallback.runner.live import remember, revive
+from nbfallback.runner.live import remember, repinned, revive
 from nbfallback.runner.loop import Execution, amend
 from nbfallback.runner.results import encode_result
 from nbfallback.runner.setup import Host, Limits, Setup
@@ -45,7 +45,9 @@ class Run(RunView):
 
     def deny(self, reason: str = "", call: Which = None, *, resume: bool = True) -> Self:
         """Refuse a call. The model is told so, and why."""
-        return self._decide("deny", call, well_formed(str(reason)), resume)
+        if not isinstance(reason, str):
+            raise UsageError(f"deny takes a reason in words, not {reason!r:.40}. To pick a call, use call=.")
+        return self._decide("deny", call, well_formed(reason), resume)
 
     def reuse(self, call: Which = None, *, resume: bool = True) -> Self:
         """Take the result of the same write in another run, rather than do it again."""
@@ -72,9 +74,8 @@ class Run(RunView):
             raise UsageError("A run is pinned to one model. To try several, use run.fork(model=[...]).")
         pin = PinEntry(chain.spec, "repinned")
         self._amend(lambda state: [] if state.pin and state.pin.model == pin.model else [pin])
-        if setup := setup or revive(self._ledger, chain):
-            self._setup = replace(setup, repinned_to=chain)
-            remember(self._ledger.store, self._ledger.line, self._setup)
+        repinned[self._ledger.store.token, chain.spec] = chain
+        self._setup = setup or revive(self._ledger, chain)
         return self._go_on() if resume and self.status != "done" and not self.pending else self
 
     def fork(
@@ -99,7 +100,7 @@ class Run(RunView):
         ledger = branches.fork(source, step, Setup(chain).candidates if chain else None, results or {})
         setup = self._live_setup() or revive(source, chain)
         if setup and chain:
-            setup = replace(setup, chain=chain, repinned_to=None)
+            setup = replace(setup, chain=chain)
         if setup and resume:
             return Run(ledger, setup=setup)._go_on()
         if setup:
@@ -125,6 +126,8 @@ class Run(RunView):
 
     def _pick(self, decision: Decision, call: Which) -> list[Question]:
         """Only questions that this object has shown can be answered through it."""
+        if isinstance(call, bool):
+            raise UsageError(f"{decision}({call}) is ambiguous. Call approve() or deny() with no argument.")
         picked = [each for each in self.pending if call in (None, each.key, each.position, each.tool)]
         fitting = [each for each in picked if decision in CHOICES[each.reason]] or picked
         if len(fitting) > 1 and decision == "resolve":

@@ -6,11 +6,14 @@ from typing import Self
 
 import anyio
 
+from nbfallback.errors import RunUnfinishedError
 from nbfallback.events import Event
-from nbfallback.portal import Task
+from nbfallback.portal import Cancelled, Task
 from nbfallback.run import Run, perform, run_of
 from nbfallback.runner.loop import Execution
 from nbfallback.runner.setup import Host
+
+LEFT_EARLY = "The stream was left early, which interrupted its run. Run it again to continue."
 
 
 class RunStream:
@@ -19,9 +22,10 @@ class RunStream:
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._task: Task[Run] = Task()
-        self._started = False
+        self._started = self._in_block = False
 
     def __enter__(self) -> Self:
+        self._in_block = True
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -36,11 +40,15 @@ class RunStream:
             yield from task.items()
             task.result()
         finally:
-            task.cancel()
+            if not self._in_block:
+                task.cancel()
 
     def result(self) -> Run:
-        for _ in self:
-            pass
+        try:
+            for _ in self:
+                pass
+        except Cancelled:
+            raise RunUnfinishedError(LEFT_EARLY) from None
         return self._task.result()
 
     @property
@@ -56,6 +64,7 @@ class AsyncRunStream:
         self._execution = execution
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._task: asyncio.Task[Run] | None = None
+        self._in_block = False
 
     def _started(self) -> "asyncio.Task[Run]":
         if self._task is None:
@@ -64,6 +73,7 @@ class AsyncRunStream:
         return self._task
 
     async def __aenter__(self) -> Self:
+        self._in_block = True
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -73,13 +83,18 @@ class AsyncRunStream:
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         task, events = self._started(), self._events
-        async with self:
+        try:
             while not (task.done() and events.empty()):
                 if event := await events.get():
                     yield event
             task.result()
+        finally:
+            if not self._in_block:
+                await self.__aexit__()
 
     async def result(self) -> Run:
+        if self._task and self._task.cancelled():
+            raise RunUnfinishedError(LEFT_EARLY)
         return await self._started()
 
     @property

@@ -50,6 +50,7 @@ def test_a_model_cannot_steer_a_terminal():
         ("run hi --modle sim/ok", 2, "Did you mean '--model'"),
         ("run hi -m opnai/gpt-4o", 2, "openai"),
         ("run hi -m ollama/llama3 --fallback-model mistral:7b", 2, "ollama/mistral:7b"),
+        ("run hi --after earlier --temperature 1", 2, "--model"),
         ("rnu hi", 2, "Did you mean 'run'"),
         ("run hi -m sim/ok --journal nowhere/j.db", 1, "no folder"),
         ("runs", 1, "no journal"),

@@ -20,7 +20,7 @@ CHUNK = 500
 _SUMMARIES = """SELECT runs.run_id, status, updated_at, runs.cost, model, text, simulated, steps, last.outcome
     FROM runs LEFT JOIN records AS last ON last.run_id = runs.run_id AND last.key = 'step:' || steps || ':response'
     WHERE runs.run_id IN ({})"""
-_BRANCHES = "SELECT cost, model FROM runs WHERE origin IS NOT NULL AND line IN ({})"
+_BRANCHES = "SELECT cost, model FROM runs WHERE line <> run_id AND line IN ({})"
 PENDING = Outcome("pending")
 
 

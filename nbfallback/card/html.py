@@ -8,7 +8,7 @@ from nbfallback.card import facts, style
 from nbfallback.card.conversation import pretty, work
 from nbfallback.card.facts import Extras, Mark
 from nbfallback.card.markdown import LONGEST, markdown
-from nbfallback.card.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, span
+from nbfallback.card.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, spaced, span
 from nbfallback.card.timeline import lay_out, length, timeline
 from nbfallback.runner.view import RunView
 
@@ -30,7 +30,7 @@ def card(run: RunView, extras: Extras) -> Markup:
         div(f"margin:10px 14px -4px;{SMALL};{MUTED}", "Partial text, not an answer:") if partial else NOTHING,
         answer(text, "json" if state.request.output and extras.format == "markdown" else extras.format),
         *(style.callout(note.colour, note.text) for note in facts.notes(run, extras)),
-        _questions(run, extras.variable),
+        waiting_calls(run, extras.variable),
         footer(
             [*facts.totals(run), style.varying(style.duration(length(bars))), source],
             run.id,
@@ -42,14 +42,18 @@ def card(run: RunView, extras: Extras) -> Markup:
 def header(status: Mark, byline: str, marks: Iterable[Mark] = ()) -> Markup:
     title = style.glyph(status.symbol, status.colour), span("font-weight:600", status.label), " ", byline
     row = "display:flex;flex-wrap:wrap;align-items:center;gap:4px 6px;padding:7px 14px;font-size:13px;line-height:20px"
-    badges = div("display:flex;flex-wrap:wrap;gap:4px 6px", *(style.badge(*mark) for mark in marks))
-    return div(f"{row};background:{FILL};border-bottom:{LINE}", div("flex:1 1 auto;min-width:0", *title), badges)
+    badges = span("display:flex;flex-wrap:wrap;gap:4px 6px", spaced(*(style.badge(*mark) for mark in marks)))
+    return div(
+        f"{row};background:{FILL};border-bottom:{LINE}", spaced(span("flex:1 1 auto;min-width:0", *title), badges)
+    )
 
 
 def footer(totals: Iterable[str], run_id: str, below: Markup = NOTHING) -> Markup:
     left = Markup(" · ").join(filter(None, totals))
     right = span("min-width:0", "run ", span(MONO, run_id)) if run_id else NOTHING
-    row = div(f"display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 16px;{MUTED}", span("", left), right)
+    row = div(
+        f"display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 16px;{MUTED}", spaced(span("", left), right)
+    )
     return div(f"{SMALL};padding:6px 14px;border-top:{LINE}", row, below)
 
 
@@ -67,7 +71,7 @@ def answer(text: str, format: str = "markdown") -> Markup:
     return Markup('<div class="nbf-answer" style="padding:3px 14px;overflow:auto">{}</div>').format(shown)
 
 
-def _questions(run: RunView, variable: str | None) -> Markup:
+def waiting_calls(run: RunView, variable: str | None = None, advised: bool = True) -> Markup:
     questions = run.pending
     asked = [
         style.callout(
@@ -75,7 +79,7 @@ def _questions(run: RunView, variable: str | None) -> Markup:
             span(f"{MONO};font-weight:600", style.one_line(question.tool, 64)),
             f" {style.printable(question.situation)}.",
             style.code_block(pretty(question.arguments), _LONGEST_ARGUMENTS),
-            span(f"{SMALL};{MUTED}", facts.advice(run, [question], variable)),
+            span(f"{SMALL};{MUTED}", facts.advice(run, [question], variable)) if advised else NOTHING,
         )
         for question in questions[: facts.MOST_QUESTIONS]
     ]

@@ -19,7 +19,8 @@ SMALL = "font-size:12px;line-height:1.5"
 PRE = f"{MONO};{SMALL};margin:0;padding:0;background:transparent;white-space:pre-wrap;word-break:normal"
 FRAME = f"border:{LINE};border-radius:8px;max-width:900px;margin:2px 0;overflow:hidden"
 TEXT = "font-size:14px;line-height:1.55;text-align:left;overflow-wrap:break-word"
-SUMMARY = "cursor:pointer;display:list-item;padding:2px 0;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+CUT = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+SUMMARY = f"cursor:pointer;display:list-item;padding:2px 0;{CUT}"
 NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 NOTHING = Markup()
 
@@ -78,12 +79,17 @@ def span(style: str, *content: object) -> Markup:
     return Markup(f'<span style="{style}">{NOTHING.join(content)}</span>')  # type: ignore[arg-type]
 
 
+def spaced(*content: object) -> Markup:
+    """For the items of a flex row, which run together where styles are stripped, as on GitHub."""
+    return Markup(" ").join(content)  # type: ignore[arg-type]
+
+
 def varying(text: str) -> Markup:
     return Markup('<span class="nbf-t">{}</span>').format(text)
 
 
 def glyph(symbol: str, colour: str) -> Markup:
-    return span(f"color:{colour};font-weight:700;display:inline-block;min-width:1.3em", symbol)
+    return span(f"color:{colour};font-weight:700;display:inline-block;min-width:1.3em", symbol, " ")
 
 
 def badge(symbol: str, label: str, colour: str) -> Markup:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from nbfallback.card import style
-from nbfallback.card.style import MONO, MUTED, NOTHING, SMALL, div, span
+from nbfallback.card.style import MONO, MUTED, NOTHING, SMALL, div, spaced, span
 from nbfallback.errors import describe
 from nbfallback.messages import Attempt
 from nbfallback.runner.state import Step
@@ -18,7 +18,6 @@ _LONGEST_WAIT = 65.0
 """A longer gap is no wait for a retry, but a run that was picked up later."""
 _MARKS = {"ok": ("✓", style.GREEN), RUNNING: ("●", style.BLUE), "cancelled": ("–", style.GREY)}
 _MARKS["skipped"] = _MARKS["cancelled"]
-_CUT = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 
 
 class Bar(NamedTuple):
@@ -101,16 +100,20 @@ def _row(bar: Bar, total: float, step: str) -> Markup:
     name = span(MONO, style.one_line(attempt.model, 80))
     return div(
         "display:flex;flex-wrap:wrap;align-items:center;gap:0 12px;padding:2px 0",
-        div(
+        span(
             "flex:1 1 350px;display:flex;gap:12px;min-width:0",
-            div(f"flex:1 1 0%;{_CUT}", style.glyph(symbol, colour), name, step and span(MUTED, f" · {step}")),
-            div("flex:0 0 130px", bar.verdict),
+            spaced(
+                span(f"flex:1 1 0%;{style.CUT}", style.glyph(symbol, colour), name, step and span(MUTED, f" · {step}")),
+                span("flex:0 0 130px", bar.verdict),
+            ),
         ),
         div(
             "flex:3 1 290px;display:flex;align-items:center;gap:8px",
             div(f"flex:1 1 0%;height:8px;border-radius:4px;background:{style.FILL}", _bar(bar, total, colour)),
-            div(f"flex:0 0 118px;{figures};{MUTED}", style.varying(first)),
-            div(f"flex:0 0 50px;{figures}", style.varying(style.duration(attempt.seconds))),
+            spaced(
+                span(f"flex:0 0 118px;{figures};{MUTED}", style.varying(first)),
+                span(f"flex:0 0 50px;{figures}", style.varying(style.duration(attempt.seconds))),
+            ),
         ),
     )
 

@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         note("nbfallback: interrupted. The same command continues from the last record.")
         return 130
-    except BrokenPipeError:  # as with `| head`
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # that one is just `| head`
+            note(f"nbfallback: {error}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0

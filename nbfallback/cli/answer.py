@@ -1,7 +1,6 @@
 """`nbfallback run`."""
 
 import os
-import sys
 from argparse import Namespace
 
 from nbfallback import events
@@ -15,6 +14,18 @@ from nbfallback.providers.model import Model
 from nbfallback.run import Run
 from nbfallback.runner.identity import LONGEST_PROMPT
 from nbfallback.runner.view import EARLY_ENDINGS
+
+_SETTINGS = ("max_tokens", "temperature", "reasoning_effort")
+_MODEL_FLAGS = (
+    "provider",
+    "fallback_model",
+    "fallback_provider",
+    "api_base",
+    "api_key_name",
+    "timeout",
+    "hedge",
+    *_SETTINGS,
+)
 
 
 def run(arguments: Namespace) -> None:
@@ -39,9 +50,12 @@ def run(arguments: Namespace) -> None:
 
 
 def _model(arguments: Namespace) -> Model | None:
-    if arguments.after and not (arguments.model or arguments.fallback_model):
+    if arguments.after and not arguments.model:
+        for name in _MODEL_FLAGS:
+            if getattr(arguments, name) not in (None, []):
+                raise UsageError(f"--{name.replace('_', '-')} changes a model, so name the model with --model too.")
         return None  # a follow-up inherits its parent's
-    named = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "reasoning_effort")}
+    named = {name: getattr(arguments, name) for name in _SETTINGS}
     spec = arguments.model or os.environ.get("NBFALLBACK_MODEL")
     if not spec:
         raise UsageError("No model is named. Add --model openai/gpt-4o, or --model sim/ok to try it with no key.")
@@ -53,14 +67,14 @@ def _model(arguments: Namespace) -> Model | None:
         api_base=arguments.api_base,
         api_key_name=arguments.api_key_name,
         settings={name: value for name, value in named.items() if value is not None},
-        first_output_timeout=arguments.timeout,
+        first_output_timeout=120 if arguments.timeout is None else arguments.timeout,
     )
     return with_model_fallback(candidates, hedge_after=arguments.hedge)
 
 
 def _standard_input() -> str:
     try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as file:
+        with open(0, encoding="utf-8-sig", closefd=False) as file:
             return file.read(LONGEST_PROMPT + 1).strip("\n")
     except UnicodeDecodeError:
         raise UsageError("Standard input is not UTF-8 text. Save the prompt as UTF-8.") from None

@@ -9,6 +9,10 @@ from nbfallback.flags import Parser
 
 def parse(argv: Sequence[str]) -> Namespace:
     parser = Parser(prog="nbfallback", description="LLM agents that fall back to the next model, with a journal.")
+    if "--version" in argv[:1]:
+        from importlib.metadata import version
+
+        parser.add_argument("--version", action="version", version=version("nbfallback"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(name: str, handler: str, summary: str, journal: bool = True) -> Any:
@@ -34,7 +38,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--max-tokens", type=int, metavar="N")
     add("--temperature", type=float)
     add("--reasoning-effort", metavar="EFFORT")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each candidate's first output")
+    add("--timeout", type=float, metavar="SECONDS", help="for each candidate's first output (default: 120)")
     add("--hedge", type=float, metavar="SECONDS", help="start the next candidate after this much silence")
     add("--retries", type=int, default=2, metavar="N", help="more rounds after all candidates have failed")
     add("--max-cost", type=float, metavar="USD")

@@ -1,5 +1,6 @@
 """The commands that read a journal or keep it in order."""
 
+import json
 from argparse import Namespace
 
 import msgspec
@@ -32,7 +33,7 @@ def show(arguments: Namespace) -> None:
     if arguments.records:
         for record in run.state.records:
             line = {"key": f"{run.id}:{record.key}", "at": record.at, "entry": record.entry}
-            write(f"{msgspec.json.encode(line).decode()}\n")
+            write(f"{json.dumps(msgspec.to_builtins(line))}\n")
     else:
         from nbfallback.card import mimebundle
 

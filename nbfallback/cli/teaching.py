@@ -1,5 +1,6 @@
 """The commands for a workshop."""
 
+import os
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -16,7 +17,7 @@ def serve(arguments: Namespace) -> None:
 def workshop(arguments: Namespace) -> None:
     from nbfallback.course import copy_course
 
-    folder = Path(arguments.folder).expanduser()
+    folder = Path(os.path.expanduser(arguments.folder))
     for name, fate in copy_course(folder).items():
         write(f"{name}: {fate}\n")
     write(f"Open it with: jupyter lab {shlex.quote(str(folder))}\n")

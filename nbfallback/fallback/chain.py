@@ -78,7 +78,9 @@ def as_chain(models: Models) -> Chain:
 
 
 def _resolve(models: Models) -> list[Model]:
-    listed = [models] if isinstance(models, str) or not isinstance(models, Iterable) else list(models)
+    if isinstance(models, str):
+        models = models.replace(",", " ").split() if "," in models else [models]
+    listed = list(models) if isinstance(models, Iterable) else [models]
     if not listed:
         raise UsageError("Name at least one model, such as 'openai/gpt-4o', or 'sim/ok' to try it with no key.")
     resolved = [resolve_model(model) if isinstance(model, str) else model for model in listed]

@@ -10,16 +10,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
+import msgspec
 from msgspec.structs import replace
 
-from nbfallback.errors import ModelError
+from nbfallback.errors import ModelError, UsageError
 from nbfallback.events import AttemptEnded, AttemptStarted, ModelEvent, Restarted, TextDelta
 from nbfallback.fallback.policy import is_retryable
 from nbfallback.messages import Attempt, Json, Request, Response, Value
 from nbfallback.providers.model import Model, Reply, is_simulated
+
+T = TypeVar("T")
 
 
 class Candidate(Value, frozen=True):
@@ -65,6 +68,16 @@ _TYPICAL_ERRORS: list[tuple[Any, int | None]] = [
     *[("server", 500), ("server", 502), ("overloaded", 503), ("timeout", 504), ("overloaded", 529)],
     *[("timeout", None), ("network", None), ("incomplete", None), ("malformed", None)],
 ]
+
+
+def _checked(value: object, kind: type[T], label: str) -> T:
+    """A user's own model may return anything, and what is recorded must be read back."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=float), type=kind)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"{label} gave a malformed {kind.__name__.lower()}: {error}. Correct that model's code."
+        ) from None
 
 
 class Relay:
@@ -126,7 +139,9 @@ class Relay:
 
         def end(outcome: str, **facts: Any) -> None:
             times = round(started_at, 4), round(time.perf_counter() - began, 4), first_output
-            self._end(Attempt(label, outcome, *times, hedged=hedged, simulated=simulated, **facts))
+            self._end(
+                _checked(Attempt(label, outcome, *times, hedged=hedged, simulated=simulated, **facts), Attempt, label)
+            )
 
         self._observe(AttemptStarted(label, hedged, simulated))
         try:
@@ -140,7 +155,7 @@ class Relay:
                         if first_output is None:
                             first_output = round(time.perf_counter() - began, 4)
                         yield event
-                    response = await stream.result()
+                    response = _checked(await stream.result(), Response, label)
             except (ConnectionError, TimeoutError) as error:  # from a user's own model
                 kind: Any = "timeout" if isinstance(error, TimeoutError) else "network"
                 raise ModelError(str(error) or type(error).__name__, kind=kind) from error

@@ -63,11 +63,10 @@ class Imported(NamedTuple):
 
 def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
     target = Path(os.path.realpath(path))
-    in_use = str(target).removesuffix("-wal").removesuffix("-shm") == store.driver.name
-    if in_use or target.suffix.lower() in (".db", ".sqlite", ".ipynb") or (target.exists() and not target.is_file()):
-        raise UsageError(f"{path} is no place for an export. Name a file such as 'runs.jsonl'.")
     encode = msgspec.json.Encoder().encode_lines
     try:
+        if path.name == "-" or str(target) == store.driver.name or not _may_replace(target):
+            raise UsageError(f"{path} is no place for an export: it holds something else. Name a new .jsonl file.")
         # Written beside the target, then renamed, so that a failure leaves an older export whole.
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
             draft = Path(folder, "runs.jsonl")
@@ -86,6 +85,16 @@ def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
         hint = "" if target.parent.is_dir() else nearest(target)
         raise JournalError(f"The export {path} can't be written: {error.strerror}.{hint}") from error
     return len(chosen)
+
+
+def _may_replace(target: Path) -> bool:
+    """Only nothing, or an earlier export. A database is not even opened, as that would drop our locks on it."""
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return True
+    if not (target.is_file() and "json" in target.suffix.lower()):
+        return False
+    with target.open("rb") as file:
+        return b'"nbfallback"' in file.read(100)
 
 
 def _with_what_they_need(db: Connection, run_ids: list[str] | None) -> list[str]:
@@ -140,15 +149,18 @@ def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Im
             insert_records(db, run_id, records)
         except OverflowError:
             raise reader.refusal("this run holds a number that is too large") from None
-        added.append(header)
+        added.append((header, progress))
         report.added.append(run_id)
         if run_id != header.run_id:
             report.renamed[run_id] = header.run_id
-    for header in added:
+    for header, progress in added:
         if header.parent and header.parent not in ids:
             raise reader.refusal(f"run {header.run_id!r} follows up {header.parent!r}, which is not in the export")
         links = [header.line, header.parent, header.origin]
-        if (moved := [ids.get(link, link) for link in links]) != links:
+        moved = [ids.get(link, link) for link in links]
+        if progress.wrote and not header.named:  # the local cell is the same request, and must not write again
+            moved[0] = header.line
+        if moved != links:
             db.execute(
                 "UPDATE runs SET line = ?, parent = ?, origin = ? WHERE run_id = ?", (*moved, ids[header.run_id])
             )

@@ -44,16 +44,16 @@ def earlier_write(
 
 
 def run_that_wrote(db: Connection, line: str) -> str | None:
-    """Of a run and its branches, the one that began a `write` or `idempotent` call, or whose follow-up did."""
+    """Of a run and its branches, the first to begin a write, itself or in a follow-up or fork."""
     rows = db.query(
         """WITH RECURSIVE family (head, run_id, wrote, created_at) AS (
             SELECT run_id, run_id, wrote, created_at FROM runs
-            WHERE run_id = ? OR (line = ? AND origin IS NOT NULL)
+            WHERE run_id = ? OR (line = ? AND line <> run_id)
             UNION
-            SELECT head, runs.run_id, runs.wrote, runs.created_at
-            FROM family JOIN runs ON runs.parent = family.run_id
+            SELECT head, runs.run_id, runs.wrote, runs.created_at FROM family JOIN runs
+            ON runs.parent = family.run_id OR (runs.origin = family.run_id AND runs.line = runs.run_id)
         )
-        SELECT head FROM family WHERE wrote = 1 ORDER BY created_at DESC LIMIT 1""",
+        SELECT head FROM family WHERE wrote = 1 ORDER BY created_at LIMIT 1""",
         (line, line),
     )
     return rows[0][0] if rows else None

@@ -36,7 +36,8 @@ _FORMAT_1 = [
         text TEXT
     )""",
     "CREATE INDEX runs_by_age ON runs (created_at, run_id)",
-    "CREATE INDEX branches ON runs (line) WHERE origin IS NOT NULL",
+    "CREATE INDEX branches ON runs (line) WHERE line <> run_id",
+    "CREATE INDEX forks ON runs (origin) WHERE origin IS NOT NULL",
     "CREATE INDEX follow_ups ON runs (parent) WHERE parent IS NOT NULL",
     """CREATE TABLE records (
         run_id TEXT NOT NULL,

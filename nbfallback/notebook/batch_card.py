@@ -113,18 +113,22 @@ def _bar(height: int, *parts: tuple[float, str]) -> Markup:
 def _preview(result: "DataFrame") -> Markup:
     if result.empty:
         return NOTHING
-    answers = result.columns[: result.columns.get_loc("model")][:SHOWN_COLUMNS]  # type: ignore[misc]
+    answers = result.columns[: result.columns.get_loc("model")][:SHOWN_COLUMNS]
     head = result.head(SHOWN_ROWS)[[*answers, "status"]]
-    shape = f"padding:2px 14px 2px 0;overflow:hidden;text-overflow:ellipsis;white-space:nowrap;border-top:{LINE}"
-    cells = [div(f"{shape};border-top:0;font-weight:600", style.one_line(name, 40)) for name in ("", *head.columns)]
+    shape = f"padding:2px 14px 2px 0;max-width:420px;text-align:left;{style.CUT}"
+
+    def row(look: str, *values: object) -> Markup:
+        cells = (Markup('<td style="{}">{}</td>').format(shape, style.one_line(str(value), 160)) for value in values)
+        return Markup('<tr style="background:transparent;{}">{}</tr>').format(look, NOTHING.join(cells))
+
+    rows = [row("font-weight:600", "", *head.columns)]
     for label, values in zip(head.index, head.astype(object).where(head.notna(), "").to_numpy(), strict=True):
-        cells += [div(f"{shape};{MUTED}", style.one_line(str(label), 40))]
-        cells += [div(shape, style.one_line(str(value), 160)) for value in values]
-    columns = f"minmax(0,max-content) repeat({len(answers) + 1},minmax(60px,max-content))"
+        rows.append(row(f"border-top:{LINE}", label, *values))
+    table = Markup('<table style="margin:0;border-collapse:collapse;table-layout:auto;{}">{}</table>')
     more = len(result) - len(head)
     return div(
         f"margin:0 14px 10px;overflow:auto;{SMALL}",
-        div(f"display:grid;grid-template-columns:{columns}", *cells),
+        table.format(SMALL, NOTHING.join(rows)),
         div(MUTED, f"and {more:,} more") if more else NOTHING,
     )
 

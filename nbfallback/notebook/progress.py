@@ -42,11 +42,10 @@ class ProgressWidget:
             return
         self._due = monotonic() + FRAME_SECONDS
         if self._panel is None:
-            self._text = html(batch_card.live(progress))
+            self._text = html()
             self._panel = panel(self._text)
             self._slot.show(self._panel)
-        else:
-            self._text.value = str(batch_card.live(progress))
+        self._text.value = str(batch_card.live(progress))
 
     def __exit__(self, *exc_info: object) -> None:
         self._slot.clear()

@@ -47,6 +47,11 @@ class Endpoint:
         signed = not self._headers.keys().isdisjoint({"authorization", preset.key_header})
         optional = signed or (preset.local and not self.is_hosted)
         self._needs_key = bool(api_key_name or (usual_names and not optional))
+        keys.watch(self._key_names, self._api_key)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        keys.watch(self._key_names, self._api_key)
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.url}>"

@@ -6,8 +6,13 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from nbfallback.errors import UsageError
+from nbfallback.providers.presets import PRESETS
 
 _held: dict[str, str] = {}
+_watched_names = {name for preset in PRESETS.values() for name in preset.key_names}
+_watched_keys: set[str] = set()
+_SHORTEST_KEY = 12
+"""Anything shorter is a placeholder, such as `ollama`, that a text may hold by chance."""
 
 
 def hold(name: str, key: str | None) -> None:
@@ -45,6 +50,20 @@ def variable_name(name: str) -> str:
 def public_url(url: str) -> str:
     """A URL without the parts that may hold credentials."""
     return re.sub(r"(?<=//)[^/?#]*@|[?#].*", "", url, flags=re.DOTALL)
+
+
+def watch(names: Iterable[str], key: str | None) -> None:
+    """Note where a model gets its key, for `redact_known`."""
+    _watched_names.update(names)
+    _watched_keys.update([key] if key else [])
+
+
+def redact_known(text: str) -> str:
+    """Hide every provider's usual key, and that of every model that this process has made."""
+    if len(text) < _SHORTEST_KEY:
+        return text
+    found = [*_watched_keys, *(each[1] for name in list(_watched_names) if (each := find([name])))]
+    return redact(text, (key for key in found if len(key) >= _SHORTEST_KEY))
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,21 @@ _IMAGE_TYPES = {
 }
 
 
+def attachments(sources: Iterable[Any]) -> Iterator[Text | Image]:
+    size = 0
+    for part in map(attachment, sources):
+        size += len(part.data if isinstance(part, Image) else part.text)
+        if size > LARGEST_ATTACHMENT:
+            raise UsageError(f"Together the attachments are over {LARGEST_ATTACHMENT // 2**20} MB. Attach fewer.")
+        yield part
+
+
 def attachment(source: Any) -> Text | Image:
     """A path to an image or a text file, an image's bytes, or a matplotlib figure or axes."""
     if isinstance(source, Text | Image):
         return source
     if isinstance(source, str | os.PathLike):
-        return _from_file(Path(source).expanduser())
+        return _from_file(Path(os.path.expanduser(source)))
     if isinstance(source, bytes) and (image := _as_image(source, "The image")):
         return image
     figure = getattr(source, "figure", source)

@@ -10,9 +10,11 @@ from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.journal.records import (
     CallEntry,
     CandidateInfo,
+    DecisionEntry,
     Entry,
     OriginEntry,
     PinEntry,
+    QuestionEntry,
     RepairEntry,
     RequestEntry,
     ResultEntry,
@@ -87,8 +89,13 @@ def _position(step: Step, call: int | str) -> int:
 
 def _copy(source: Ledger, request: RequestEntry, keep: Callable[[Entry], bool], **changes: Any) -> Ledger:
     header = replace(source.state.header, origin=source.id, created_at=time.time(), **changes)
-    ledger = Ledger.new(source.store, header, request)
+    ledger, steps = Ledger.new(source.store, header, request), source.state.steps
     for record in source.state.records[1:]:
-        if not isinstance(record.entry, OriginEntry) and keep(record.entry):
-            ledger.state.add(record.entry, record.at, inherited=True)
+        entry = record.entry
+        # A go-ahead that has not been used is for one run alone.
+        unused = (
+            isinstance(entry, QuestionEntry | DecisionEntry) and not steps[entry.step - 1].calls[entry.position].result
+        )
+        if not (unused or isinstance(entry, OriginEntry)) and keep(entry):
+            ledger.state.add(entry, record.at, inherited=True)
     return ledger

@@ -27,7 +27,7 @@ from nbfallback.journal.records import (
 from nbfallback.messages import Json
 from nbfallback.runner.invoke import invoke
 from nbfallback.runner.ledger import Ledger
-from nbfallback.runner.results import describe_exception, plain
+from nbfallback.runner.results import describe_exception
 from nbfallback.runner.setup import Host, Setup
 from nbfallback.runner.state import Call
 from nbfallback.runner.tools import Tool
@@ -81,7 +81,7 @@ class Caller:
     async def _begin(self, call: Call, tool: Tool[..., Any], arguments: Json) -> bool:
         """Commit what must come before the tool. False if the call has to wait, or needs no running."""
         ledger, header, crew = self._ledger, self._ledger.state.header, self._host.crew
-        fingerprint = digest(tool.name, plain(arguments)) if tool.effect == "write" else None
+        fingerprint = tool.fingerprint(call.arguments, arguments) if tool.effect == "write" else None
         exempt = header.named or call.intent or "repeat" in call.cleared or fingerprint in crew.first_writes
         guarded = fingerprint and not exempt
         scope = ledger.id, header.sample, crew.batch or header.batch, crew.run_ids

@@ -79,6 +79,11 @@ def paused(state: State) -> RunPausedError:
     questions = open_questions(state)
     lines = [f"{each.tool}({_brief(each.arguments)}) {each.situation}." for each in questions[:5]]
     advice = dict.fromkeys(each.advice for each in questions)
+    if state.origin and state.origin.tool:
+        lines.append(
+            f"{state.origin.tool} gave a new result, so the model was asked again. "
+            "If it always does, name the run, which turns rechecks off."
+        )
     return RunPausedError("\n".join([f"Run {state.header.run_id!r} is paused.", *lines, *advice]))
 
 

@@ -12,7 +12,7 @@ from nbfallback.errors import RunMismatchError, UsageError
 from nbfallback.journal.records import Header, PinEntry, RequestEntry, digest
 from nbfallback.journal.store import Store
 from nbfallback.messages import Message, Text, well_formed
-from nbfallback.runner.attachments import attachment
+from nbfallback.runner.attachments import attachments
 from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.setup import Setup, require_number
 from nbfallback.runner.state import State
@@ -30,7 +30,7 @@ def prompt_message(prompt: str, attach: Iterable[Any] = ()) -> Message:
     if len(prompt) > LONGEST_PROMPT:
         raise UsageError(f"The prompt has {len(prompt):,} characters; the limit is {LONGEST_PROMPT:,}. Send less.")
     sources = attach if isinstance(attach, list | tuple) else [attach]
-    return Message("user", (Text(well_formed(prompt)), *map(attachment, sources)))
+    return Message("user", (Text(well_formed(prompt)), *attachments(sources)))
 
 
 def propose(

@@ -12,6 +12,8 @@ from nbfallback.runner.setup import Setup
 REMEMBERED = 512
 _setups: dict[tuple[str, str], Setup] = {}
 _lock = threading.Lock()
+repinned: dict[tuple[str, str], Chain] = {}
+"""By store and label, the models that `repin` was given here. They need not be any run's candidates."""
 
 
 def remember(store: Store, line_or_batch: str, setup: Setup) -> None:

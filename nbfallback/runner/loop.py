@@ -3,11 +3,11 @@
 A replay takes no claim and writes nothing, so it needs no key and works on a read-only journal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nbfallback.errors import LimitError
 from nbfallback.events import RunStarted, TextDelta
-from nbfallback.journal.records import Entry
+from nbfallback.journal.records import Entry, QuestionEntry
 from nbfallback.runner.calls import Caller
 from nbfallback.runner.decisions import decide, open_questions, paused
 from nbfallback.runner.identity import require_same
@@ -39,13 +39,15 @@ async def amend(ledger: Ledger, entries: Callable[[State], list[Entry]], ttl: fl
 
 
 class Execution:
-    def __init__(self, proposed: Ledger, setup: Setup) -> None:
+    def __init__(self, proposed: Ledger, setup: Setup, parents_stale: Sequence[Call] = ()) -> None:
         self._proposed, self.setup = proposed, setup
         self._host: Host
         self.ledger: Ledger | None = None
         """The run that the request turned out to be, once that is in the journal."""
         self.replayed = False
-        self.stale: list[Call] = []
+        self.stale = list(parents_stale)
+        self._carried: list[tuple[str, str]] = []
+        """The tool and arguments of each call that was approved in a run that has now given way to a branch."""
 
     async def run(self, host: Host) -> None:
         self._host = host
@@ -69,15 +71,20 @@ class Execution:
         self.ledger = ledger
         ledger.require_idle()
         if not ledger.state.header.named:
-            ledger, self.stale = await rechecker.follow(ledger)
+            self.ledger = None  # until its reads are checked, its answer may be an old one
+            ledger, stale = await rechecker.follow(ledger)
+            self.stale += stale
+            while rechecker.left and not self.setup.limits.forbids_live_work:
+                await self._take_approvals(rechecker.left.pop())
         state = ledger.state
         self.ledger = ledger if ledger.seen else None
+        may_have_answers = self._carried or self._host.crew.on_repeat != "ask"
         if answer := state.answer:
             self.replayed = True
             self._host.emit(RunStarted(ledger.id, state.answered, True, answer.model))
             if text := answer.message.text:
                 self._host.emit(TextDelta(text))
-        elif state.next_action() == "pause" and ledger.status == "paused" and not self._standing_answers(state):
+        elif state.next_action() == "pause" and ledger.status == "paused" and not may_have_answers:
             raise paused(state)
         else:
             await self._advance(ledger)
@@ -109,13 +116,27 @@ class Execution:
                 else:
                     raise paused(state)
 
+    async def _take_approvals(self, left: Ledger) -> None:
+        """An unused approval moves to the branch, for the same call only. Left behind, it could fire much later."""
+        taken: list[Call] = []
+
+        def ask_again(state: State) -> list[Entry]:
+            taken[:] = [call for call in state.calls if call.cleared and not (call.result or call.intent)]
+            return [QuestionEntry(*call.address, "approval") for call in taken]
+
+        if ask_again(left.state):
+            await amend(left, ask_again, self.setup.limits.claim_ttl)
+            self._carried += [(call.name, call.arguments) for call in taken]
+
     def _standing_answers(self, state: State) -> list[Entry]:
-        """One decision that covers a batch. It never stands in for an approval."""
-        decision = self._host.crew.on_repeat
-        return [
-            entry
-            for question in open_questions(state)
-            if question.reason == "repeat" and decision != "ask" and decision in question.choices
-            if decision == "reuse" or not self.setup.tools[question.tool].approval
-            for entry in decide(state, question, decision)
-        ]
+        """Decisions that the user has already made: an approval that was carried here, or one for a whole batch."""
+        entries = []
+        for question in open_questions(state):
+            call, for_all = (question.tool, question.arguments), self._host.crew.on_repeat
+            if question.reason == "approval" and call in self._carried:
+                self._carried.remove(call)
+                entries += decide(state, question, "approve")
+            elif question.reason == "repeat" and for_all != "ask" and for_all in question.choices:
+                needs_approval = for_all == "approve" and self.setup.tools[question.tool].approval
+                entries += [] if needs_approval else decide(state, question, for_all)
+        return entries

@@ -21,6 +21,8 @@ class Rechecker:
         self._tools, self._host = setup.tools, host
         self._fresh: dict[tuple[int, int, str, str], ResultEntry] = {}
         """A branch shares calls with its source, and each is run only once."""
+        self.left: list[Ledger] = []
+        """The runs that gave way to a branch."""
 
     async def follow(self, ledger: Ledger) -> tuple[Ledger, list[Call]]:
         """The run to go on with, and those of its reads that are stale."""
@@ -28,7 +30,7 @@ class Rechecker:
             return ledger, []
         with ledger.store.driver.reading() as db:
             wrote = run_that_wrote(db, ledger.line)
-        if wrote and wrote != ledger.id:
+        if wrote and wrote != ledger.id and not ledger.state.wrote:
             ledger = Ledger.load(ledger.store, wrote)
         while True:
             ledger.require_idle()
@@ -36,15 +38,17 @@ class Rechecker:
                 return ledger, [call for call in ledger.state.calls if await self._changed(ledger, call)]
             for call in ledger.state.calls:
                 if fresh := await self._changed(ledger, call):
+                    self.left.append(ledger)
                     ledger = branch(ledger, fresh)
                     break
             else:
                 return ledger, []
 
     def _is_read(self, call: Call) -> bool:
-        """Both then and now: a tool that has since been declared a `write` must not run again."""
-        tool = self._tools.get(call.name)
-        return bool(call.result and call.result.effect == "read" and tool and tool.effect == "read")
+        """By what the tool declares now, and only where the result was the tool's own."""
+        tool, result = self._tools.get(call.name), call.result
+        is_its_own = result and result.effect and result.outcome not in ("supplied", "reused")
+        return bool(is_its_own and tool and tool.effect == "read")
 
     async def _changed(self, ledger: Ledger, call: Call) -> ResultEntry | None:
         if not (call.result and self._is_read(call)):

@@ -16,12 +16,9 @@ from typing import Any
 
 from nbfallback.messages import well_formed
 from nbfallback.providers import keys
-from nbfallback.providers.presets import PRESETS
 
 LONGEST_RESULT = 100_000
 DEEPEST_NESTING = 40
-SHORTEST_KEY = 12
-"""Anything shorter is a placeholder, such as `ollama`, that a result may hold by chance."""
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -30,19 +27,11 @@ def encode_result(value: object) -> str:
         text, whole = _text_of(value)
     except Exception as error:
         text, whole = f"<a {type(value).__name__} that can't be shown: {type(error).__name__}>", ""
-    text = _without_keys(text)
+    text = keys.redact_known(text)  # a tool that calls a provider itself may quote its key, as in a failed URL
     if len(text) > LONGEST_RESULT or whole:
         size = whole or (f"{len(text):,} characters" if isinstance(value, str) else "more")
         text = f"{text[:LONGEST_RESULT]}\n[cut at {LONGEST_RESULT:,} characters; the whole result has {size}]"
     return well_formed(text)
-
-
-def _without_keys(text: str) -> str:
-    """A tool that calls a provider itself may quote its key, as in the URL of a failed request."""
-    if len(text) < SHORTEST_KEY:
-        return text
-    found = (keys.find([name]) for preset in PRESETS.values() for name in preset.key_names)
-    return keys.redact(text, (each[1] for each in found if each and len(each[1]) >= SHORTEST_KEY))
 
 
 def describe_exception(error: BaseException) -> str:
@@ -51,11 +40,6 @@ def describe_exception(error: BaseException) -> str:
     except Exception:
         message = ""
     return encode_result(f"{type(error).__name__}: {message}" if message else type(error).__name__)
-
-
-def plain(value: object) -> Any:
-    """The value in JSON's types, whole."""
-    return _Simplifier(sys.maxsize).simplify(value)
 
 
 def _text_of(value: object) -> tuple[str, str]:
@@ -113,7 +97,8 @@ class _Simplifier:
 
     def _open(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._key(key): self.simplify(item) for key, item in self._affordable(value.items())}
+            pairs = [(self._key(key), self.simplify(item)) for key, item in self._affordable(value.items())]
+            return mapping if len(mapping := dict(pairs)) == len(pairs) else pairs  # 1 and "1" are one key in JSON
         if isinstance(value, Set):
             items = (_Simplifier(LONGEST_RESULT).simplify(item) for item in value)
             return self._open(sorted(items, key=lambda item: json.dumps(item)))

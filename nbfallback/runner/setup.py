@@ -1,5 +1,6 @@
 """What a live process brings to a run. None of it ever comes out of a journal."""
 
+import inspect
 import os
 from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field
@@ -59,8 +60,6 @@ class Setup:
     system: str | None = None
     output: Output | None = None
     limits: Limits = field(default_factory=Limits)
-    repinned_to: Chain | None = None
-    """A model that `repin` named, which need not be a candidate."""
 
     @cached_property
     def request_fields(self) -> dict[str, Any]:
@@ -129,3 +128,7 @@ class Host:
     emit: Callable[[Event], None] = ignore
     on_calling_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None
     crew: Crew = field(default_factory=Crew)
+
+    def __post_init__(self) -> None:
+        if not callable(self.emit) or inspect.iscoroutinefunction(self.emit):
+            raise UsageError("on_event takes a plain function. To await each event, use `agent.astream`.")

@@ -83,7 +83,7 @@ class Call:
             case FaultEntry():
                 self.fault = entry.error
             case QuestionEntry():
-                self.question, self.question_key = entry, record.key
+                self.question, self.question_key, self.cleared = entry, record.key, frozenset()
             case DecisionEntry():
                 if self.question and entry.decision in ("approve", "retry"):
                     self.cleared |= {self.question.reason}
@@ -130,7 +130,7 @@ class State:
         self.attempts: list[Attempt] = []
         """Its own, like the totals below: what a branch inherits is not spent twice."""
         self.input_tokens = self.output_tokens = 0
-        self.known_cost = 0.0
+        self.known_cost = self.inherited_cost = 0.0
         self.unpriced: str | None = None
         """A model that answered at an unknown price."""
         for record in records:
@@ -165,7 +165,9 @@ class State:
             case AttemptEntry(number, attempt):
                 self._step(number).attempts.append(attempt)
                 self.simulated = self.simulated or (attempt.simulated and attempt.outcome == "ok")
-                if not record.inherited:
+                if record.inherited:
+                    self.inherited_cost += attempt.cost or 0.0
+                else:
                     self._spend(attempt)
             case ResponseEntry(number):
                 step = self._step(number)

@@ -17,6 +17,7 @@ from nbfallback.fallback.relay import Relay
 from nbfallback.journal.records import AttemptEntry, PinEntry, RepairEntry, ResponseEntry
 from nbfallback.messages import REPAIR_OPENING, Attempt, Message, Request, Response, Usage
 from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.live import repinned
 from nbfallback.runner.setup import Host, Setup
 
 REPAIR_TURNS = 2
@@ -25,14 +26,14 @@ REPAIR_TURNS = 2
 def require_prices(chain: Chain) -> None:
     for candidate in chain.candidates:
         price = getattr(candidate.model, "price", None)
-        if price and price(Usage(1, 1)) is None:
+        if price is None or price(Usage(1, 1)) is None:
             raise unknown_price(candidate.label)
 
 
 def unknown_price(label: str) -> LimitError:
     return LimitError(
         f"max_cost can't be kept: the price of {label} is unknown. "
-        "Give it with `resolve_model(..., prices=...)`, or drop max_cost."
+        "Give it with `resolve_model(..., prices=...)` or a `price` method, or drop max_cost."
     )
 
 
@@ -48,24 +49,28 @@ class Asker:
         earlier = (message for turn in self._ledger.earlier_turns() for message in turn.messages())
         return [*earlier, self._state.request.prompt]
 
-    def _chain(self) -> Chain:
-        """The candidates that may still be tried."""
-        pin, setup = self._state.pin, self._setup
+    def _chain(self) -> Chain | None:
+        """The candidates that may still be tried. None if the winner is not at hand."""
+        pin, chain = self._state.pin, self._setup.chain
         if pin is None:
-            return setup.chain
-        for chain in (setup.repinned_to, setup.chain):
-            if chain and pin.model in chain.labels:
-                return chain.only(pin.model)
-        raise RunMismatchError(
-            f"Run {self._ledger.id!r} is pinned to {pin.model}, which is not among its models "
-            f"({', '.join(setup.chain.labels)}). Put it back, or choose with `run.repin({setup.chain.labels[0]!r})`."
+            return chain
+        listed = chain.only(pin.model) if pin.model in chain.labels else None
+        chosen = repinned.get((self._ledger.store.token, pin.model))
+        return (chosen or listed) if pin.reason == "repinned" else (listed or chosen)
+
+    def _pin_lost(self) -> RunMismatchError:
+        labels, winner = self._setup.chain.labels, self._state.pin and self._state.pin.model
+        return RunMismatchError(
+            f"Run {self._ledger.id!r} is pinned to {winner}, which is not among its models ({', '.join(labels)}). "
+            f"Choose with `run.repin({winner!r})` or `run.repin({labels[0]!r})`."
         )
 
     def check_ready(self) -> None:
-        chain = self._chain()
-        chain.check_ready()
-        if self._setup.limits.max_cost is not None:
-            require_prices(chain)
+        """A lost pin is left to `ask`, by which time there is a run in the journal to repin."""
+        if chain := self._chain():
+            chain.check_ready()
+            if self._setup.limits.max_cost is not None:
+                require_prices(chain)
 
     def _check_limits(self) -> None:
         state, limits = self._state, self._setup.limits
@@ -78,9 +83,9 @@ class Asker:
             return
         if state.unpriced:
             raise unknown_price(state.unpriced)
-        if state.known_cost >= limits.max_cost:
+        if (spent := state.known_cost + state.inherited_cost) >= limits.max_cost:
             raise LimitError(
-                f"Run {self._ledger.id!r} has spent ${state.known_cost:.4g}, and max_cost is ${limits.max_cost:g}. "
+                f"Run {self._ledger.id!r} has spent ${spent:.4g}, and max_cost is ${limits.max_cost:g}. "
                 "Raise the limit and run it again: it continues from here."
             )
 
@@ -94,15 +99,16 @@ class Asker:
         self._check_limits()
         self._host.emit(StepStarted(number))
         request = Request(tuple(self._history), asked.system, asked.tools, asked.output)
-        response = await self._respond(number, request)
-        output = None if response.tool_calls else self._setup.output
-        complaint = output and output.complaint(response.text)  # first: a user's validator may raise
+        response, won = await self._respond(number, request)
+        # Added before any code of the user's runs, so that nothing can lose what was paid for.
         self._ledger.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
-        if complaint:
-            text = f"{REPAIR_OPENING} {complaint}. Reply with the corrected JSON alone."
-            self._ledger.add(RepairEntry(number, text))
-        if state.pin is None:
+        if first := state.pin is None:
             self._ledger.add(PinEntry(response.model))
+        output = None if response.tool_calls or response.finish_reason == "filtered" else self._setup.output
+        if complaint := output and output.complaint(response.text):
+            self._ledger.add(RepairEntry(number, f"{REPAIR_OPENING} {complaint}. Reply with the corrected JSON alone."))
+        self._host.emit(AttemptEnded(won))
+        if first:
             self._host.emit(Pinned(response.model))
         if complaint:
             self._count_repair(response, complaint)
@@ -115,8 +121,10 @@ class Asker:
             error.attempts = response.attempts
             raise error
 
-    async def _respond(self, number: int, request: Request) -> Response:
+    async def _respond(self, number: int, request: Request) -> tuple[Response, Attempt]:
         chain, host = self._chain(), self._host
+        if chain is None:
+            raise self._pin_lost()
         attempts: list[Attempt] = []
 
         def observe(event: AttemptStarted | AttemptEnded) -> None:
@@ -124,7 +132,9 @@ class Asker:
                 attempts.append(event.attempt)
                 self._ledger.add(AttemptEntry(number, event.attempt))
                 host.crew.observe(event.attempt)
-                if event.attempt.outcome not in ("ok", "skipped"):
+                if event.attempt.outcome == "ok":
+                    return
+                if event.attempt.outcome != "skipped":
                     self._ledger.save_soon()
             host.emit(event)
 
@@ -136,9 +146,9 @@ class Asker:
             try:
                 async with aclosing(relay.reply()) as reply:
                     async for item in reply:
-                        if type(item) is Response:
-                            return item
-                        host.emit(item)  # type: ignore[arg-type]
+                        if isinstance(item, Response):
+                            return item, next(each for each in item.attempts if each.outcome == "ok")
+                        host.emit(item)
             except ModelError as error:
                 if relay.committed or not is_retryable(error) or retry >= self._setup.limits.retries:
                     raise self._explained(error, attempts, relay.committed) from error.__cause__

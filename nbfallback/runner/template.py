@@ -18,9 +18,13 @@ LONGEST_TEMPLATE = 2_000_000
 # Every repeat that can fail is bounded, so that time is linear in the template's length.
 _NAME = r"[^\W\d]\w{0,199}"
 _LOOKUP = re.compile(rf"""\.({_NAME})|\[(?:(-?\d{{1,18}})|"([^"\n]{{0,200}})"|'([^'\n]{{0,200}})')\]""")
-_FORMAT = re.compile(r",?(?:\.\d\d?)?[dfeg%]|,")
+# Formats for numbers, alignment and dates. Bare digits are left out, since `{x:1}` is more likely JavaScript.
+_FORMAT = re.compile(
+    r"(?:[^{}]?[<>^])?[+]?\d{0,3}[,_]?(?:\.\d{1,3})?[dfeEgG%]|(?:[^{}]?[<>^]\d{1,3})?\.\d{1,3}|[^{}]?[<>^]\d{1,3}|[,_]"
+    r"|%-?[A-Za-z][^{}]{0,60}"
+)
 _PATH = re.compile(rf"(?P<root>{_NAME})(?P<path>(?:{_LOOKUP.pattern})*+)(?::(?P<format>{_FORMAT.pattern}))?")
-_EXPRESSION = re.compile(rf"({_NAME})(?:\.{_NAME})*+[(\[].*")
+_EXPRESSION = re.compile(rf"({_NAME})(?:\.{_NAME})*+(?:[(\[].*|![rsa])")
 _QUOTED = re.compile(rf"\{{({_NAME})\}}")
 _GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}"
 _PROSE = re.compile(
@@ -37,7 +41,7 @@ _PROSE = re.compile(
 )
 _FENCE = re.compile(r"^[ \t]*+(`{3,}+(?=[^`\n]*+$)|~{3,}+)(.*)$", re.MULTILINE)
 _ALONE = re.compile(r"^[ \t]*+(?:\{\{(?P<escaped>[^{}\n]++)\}\}|\{(?P<inside>[^{}\n]++)\})(?=[ \t\r]*+$)", re.MULTILINE)
-_WAYS_OUT = "To send it as typed, double the braces, or use --raw."
+_WAYS_OUT = "To send it as typed, double the braces (or, in a cell, use --raw)."
 
 
 class _Placeholder(NamedTuple):
@@ -118,9 +122,9 @@ class Template:
         source = f"{{{inside}}}"
         if inside in self._known:
             return _Placeholder(source, inside, fenced=fenced)
-        name, _, format = inside.rpartition(":")
-        if name in self._known and _FORMAT.fullmatch(format):
-            return _Placeholder(source, name, format=format, fenced=fenced)
+        for name, _, format in (inside.partition(":"), inside.rpartition(":")):
+            if name in self._known and _FORMAT.fullmatch(format):
+                return _Placeholder(source, name, format=format, fenced=fenced)
         if path := _PATH.fullmatch(inside):
             lookups = tuple(
                 (bool(name), name or (int(index) if index else double or single))

@@ -1,15 +1,18 @@
 """Python functions as tools: what the model is told of them, and checking what it sends."""
 
 import inspect
-import re
+import json
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, overload
+from types import NoneType
+from typing import Any, Generic, ParamSpec, TypeVar, get_args, overload
 
 from nbfallback.errors import ToolError, UsageError, did_you_mean
-from nbfallback.journal.records import Effect
-from nbfallback.messages import Json, ToolSpec, well_formed
-from nbfallback.runner.schemas import complaints, normalise
+from nbfallback.journal.records import Effect, digest
+from nbfallback.messages import Json
+from nbfallback.runner.results import describe_exception
+from nbfallback.runner.schemas import complaints
+from nbfallback.runner.signatures import describe, name_of, parameters_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,24 +28,24 @@ class Tool(Generic[P, R]):
         if effect not in EFFECTS:
             hint = did_you_mean(str(effect), EFFECTS)
             raise UsageError(f"A tool's effect is 'read', 'idempotent' or 'write', not {effect!r}.{hint}")
-        if isinstance(function, Tool):  # declaring another effect must not drop an approval
-            approval = approval or function.approval
-            function = function.function
+        if wrapped := _tool_within(function):  # wrapping a tool must not drop its approval
+            approval = approval or wrapped.approval
+            function = wrapped.function if wrapped is function else function
         described = function.func if isinstance(function, partial) else function
         update_wrapper(self, described, updated=())
         self.function: Callable[P, R] = function
         self.effect: Effect = effect
         self.approval: bool = approval
-        self.name = _name_of(described)
+        self.name = name_of(described)
         self.is_async = inspect.iscoroutinefunction(function)
-        self._signature = _signature_of(function, self.name)
+        self._parameters = parameters_of(function, self.name)
         self._offered = [
             parameter
-            for parameter in self._signature.parameters.values()
+            for parameter in self._parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             and parameter.name not in (KEY_PARAMETER, *getattr(function, "keywords", ()))
         ]
-        self._arguments, self.spec = _describe(self.name, inspect.getdoc(described) or "", self._offered)
+        self._arguments, self.spec = describe(self.name, inspect.getdoc(described) or "", self._offered)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -54,7 +57,7 @@ class Tool(Generic[P, R]):
         return Tool, (self.function, self.effect, self.approval)
 
     def __repr__(self) -> str:
-        return f"<{self.effect} tool {self.name}{self._signature}>"
+        return f"<{self.effect} tool {self.name}({', '.join(self._parameters)})>"
 
     def check(self, arguments: str) -> Json:
         """The model's arguments as the function's types, with defaults filled in."""
@@ -64,12 +67,28 @@ class Tool(Generic[P, R]):
             checked = self._arguments.model_validate_json(arguments.strip() or "{}")
         except ValidationError as error:
             raise ToolError(f"Bad arguments for {self.name}: {complaints(error)}") from None
+        except Exception as error:  # from a validator of the user's
+            raise ToolError(f"Bad arguments for {self.name}: {describe_exception(error)}") from None
         return {parameter.name: getattr(checked, f"p{at}") for at, parameter in enumerate(self._offered)}
 
+    def fingerprint(self, arguments: str, checked: Json) -> str:
+        """Equal for calls that ask for the same. Defaults stay out, since they can be a clock or be added later."""
+        given = json.loads(arguments.strip() or "{}")
+        scalars = {name: checked[name] for name in given if type(checked[name]) in (str, int, float, bool, NoneType)}
+        defaults = {name: self._parameters[name].default for name in scalars}
+        usual = [
+            name
+            for name, default in defaults.items()
+            if isinstance(default, str | int | float) and scalars[name] == default
+        ]
+        return digest(
+            self.name, _canonical({name: value for name, value in (given | scalars).items() if name not in usual})
+        )
+
     def invoke(self, arguments: Json, idempotency_key: str) -> R:
-        if KEY_PARAMETER in self._signature.parameters:
+        if KEY_PARAMETER in self._parameters:
             arguments = {**arguments, KEY_PARAMETER: idempotency_key}
-        parameters = self._signature.parameters
+        parameters = self._parameters
         positional = [name for name in arguments if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY]
         keywords = {name: value for name, value in arguments.items() if name not in positional}
         function: Callable[..., R] = self.function
@@ -104,62 +123,28 @@ def toolbox(tools: Iterable[Callable[..., Any]]) -> tuple[Toolbox, tuple[str, ..
     for given in [tools] if callable(tools) or isinstance(tools, str) else tools:
         if not callable(given):
             raise UsageError(f"A tool is a function, not the {type(given).__name__} {given!r:.40}.")
-        made = given if isinstance(given, Tool) else Tool(given, "write")
+        declared = given.func if isinstance(given, partial) else given
+        effect = declared.effect if isinstance(declared, Tool) else None
+        made = given if isinstance(given, Tool) else Tool(given, effect or "write")
         if made.name in box:
             raise UsageError(f"Two tools are named {made.name!r}. Rename one, or list it once.")
         box[made.name] = made
-        if made is not given:
+        if effect is None:
             undeclared.append(made.name)
     return box, tuple(undeclared)
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    if not callable(function):
-        raise UsageError(f'A tool is a function, not {function!r:.40}. Write the effect as effect="read".')
-    name: str = getattr(function, "__name__", type(function).__name__)
-    if not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"Providers refuse a tool named {name!r}. Use `def`, and up to 64 ASCII letters, digits or _.")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise UsageError(f"The tool {name} is a generator, whose work would be left undone. Return a list.")
-    return name
+def _tool_within(function: Any) -> "Tool[..., Any] | None":
+    """The tool that a partial or a decorator wraps."""
+    while function is not None and not isinstance(function, Tool):
+        function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    return function
 
 
-def _signature_of(function: Callable[..., Any], name: str) -> inspect.Signature:
-    try:
-        return inspect.signature(function, eval_str=True)
-    except (NameError, ValueError) as error:
-        raise UsageError(
-            f"The signature of {name} can't be read: {error}. Wrap it in a `def` with plain types."
-        ) from None
-
-
-def _describe(name: str, docstring: str, parameters: list[inspect.Parameter]) -> tuple[Any, ToolSpec]:
-    import docstring_parser
-    from pydantic import ConfigDict, Field, PydanticUserError, create_model
-    from pydantic.fields import FieldInfo
-
-    parsed = docstring_parser.parse(well_formed(docstring))
-    fields: Json = {}
-    for at, parameter in enumerate(parameters):
-        kind: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
-        options: Json = {"alias": parameter.name}  # pydantic reserves names such as `json` and `_x`
-        if isinstance(parameter.default, FieldInfo):
-            kind = Annotated[kind, parameter.default]
-        elif isinstance(parameter.default, str | int | float | None):
-            options["default"] = parameter.default
-        elif parameter.default is not parameter.empty:
-            options["default_factory"] = partial(getattr, parameter, "default")
-        for documented in parsed.params:
-            if documented.arg_name == parameter.name and documented.description:
-                options["description"] = documented.description
-        fields[f"p{at}"] = kind, Field(**options)
-    try:
-        arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        schema = normalise(arguments.model_json_schema())
-    except PydanticUserError:
-        raise UsageError(
-            f"A model can't supply the arguments of {name}({', '.join(map(str, parameters))}). Use types that JSON "
-            "can hold; the function can reach a DataFrame or a connection through a variable."
-        ) from None
-    description = "\n\n".join(filter(None, [parsed.short_description, parsed.long_description]))
-    return arguments, ToolSpec(name, description, schema)
+def _canonical(value: Any) -> Any:
+    """JSON in one spelling: 1.0 is 1, and a field that is null is one that is left out."""
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

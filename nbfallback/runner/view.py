@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from nbfallback.errors import RunUnfinishedError
+from nbfallback.errors import ModelError, RunUnfinishedError
 from nbfallback.journal.records import Status
 from nbfallback.messages import Attempt, FinishReason, Usage
 from nbfallback.runner.decisions import Question, open_questions
@@ -67,9 +67,19 @@ class RunView:
     @property
     def output(self) -> Any:
         """The answer as the output type; as plain JSON if no agent holds the type; as text if there is none."""
-        if self._output:
-            return self._output.parse(self.text)
-        return json.loads(unfenced(self.text)) if self.state.request.output else self.text
+        text = self.text
+        if not self.state.request.output:
+            return text
+        try:
+            return self._output.parse(text) if self._output else json.loads(unfenced(text))
+        except ValueError as error:
+            why = (
+                EARLY_ENDINGS.get(self.finish_reason or "")
+                or f"It no longer fits: {self._output and self._output.complaint(text)}."
+            )
+            failure = ModelError(why, kind="invalid_output", model=self.model, partial_text=text)
+            failure.advice = "`run.text` has the answer as it is, and another `sample` asks afresh."
+            raise failure from error
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -106,7 +106,9 @@ class Server:
             hint = did_you_mean(protocol, _CLIENTS)
             raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(_CLIENTS)}.")
         provider, path = _CLIENTS[protocol]
-        return resolve_model(f"{provider}/{name}", base_url=self.url + path, **{"api_key": _KEY, **options})
+        model = resolve_model(f"{provider}/{name}", base_url=self.url + path, **{"api_key": _KEY, **options})
+        vars(model)["simulated"] = True
+        return model
 
     @property
     def environment(self) -> dict[str, str]:

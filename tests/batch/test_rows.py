@@ -188,3 +188,9 @@ def test_other_mistakes_are_refused_too(echo):
 def test_json_that_resembles_a_column_stays_as_typed():
     frame = pd.DataFrame({"unit price": [1]})
     assert prompts(frame, '{unit price} {"unit price": 0}') == ['1 {"unit price": 0}']
+
+
+def test_dates_and_alignment_are_formatted():
+    frame = pd.DataFrame({"when": pd.to_datetime(["2027-01-02 03:04", "2027-02-03 04:05"]), "p": [0.12345, 1.5]})
+    labels = Agent("sim/echo").map(frame, "{when:%d %b %H:%M}|{p:.3}|{p:>8}|")
+    assert list(labels["text"]) == ["02 Jan 03:04|0.123| 0.12345|", "03 Feb 04:05|1.5|     1.5|"]

@@ -1,8 +1,11 @@
 """What each effect promises when a cell is run again, edited or broken off."""
 
 import asyncio
+import functools
+import uuid
 
 import pandas as pd
+import pydantic
 import pytest
 
 from nbfallback import Agent, Journal, RunPausedError, ToolError, UsageError, tool
@@ -294,3 +297,122 @@ def test_a_read_that_became_a_write_is_not_run_again(journal):
     for effect in ("read", "write"):
         Agent(model, tools=[tool(sender(sent), effect=effect)], journal=journal).run("go")
     assert sent == ["a"]
+
+
+def test_a_tool_that_turns_out_to_be_a_read_is_rechecked(journal):
+    stock = {}
+
+    def count():
+        return stock["left"]
+
+    model = simulate(call("count"), "{result}")
+    for effect, stock["left"] in [("idempotent", 3), ("read", 2)]:
+        run = Agent(model, tools=[tool(count, effect=effect)], journal=journal).run("go")
+    assert run.stale
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, lambda inner: functools.wraps(inner)(lambda to: inner(to))])
+def test_wrapping_a_tool_keeps_its_approval(journal, wrap):
+    sent = []
+    wrapped = wrap(tool(sender(sent), effect="write", approval=True))
+    model = simulate(call("send", to="a"), "done")
+    pause(Agent(model, tools=[wrapped], journal=journal), run_id="named")
+    pause(Agent(model, tools=[tool(wrapped, effect="write")], journal=journal))
+    assert sent == []
+
+
+class Mail(pydantic.BaseModel):
+    to: str
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+def test_a_repeat_is_known_by_what_the_model_asked_for_not_by_defaults(journal):
+    def send(mail: Mail, copies: float = 1, weight: float = 0): ...
+
+    first = simulate(call("send", mail={"to": "a"}, weight=2), "done")
+    Agent(first, tools=[tool(send, effect="write")], journal=journal).run("go")
+
+    def send(mail: Mail, copies: float = 1, weight: float = 0, cc: str | None = None): ...
+
+    second = simulate(call("send", weight="2.0", cc=None, copies=1.0, mail={"to": "a"}), "done")
+    assert pause(Agent(second, tools=[tool(send, effect="write")], journal=journal)).pending[0].reason == "repeat"
+
+
+class Clocked:
+    """Reads something that keeps changing, then asks to send."""
+
+    def __init__(self, journal, to="a"):
+        self.now, self.sent = 0, []
+
+        @tool(effect="read")
+        def clock():
+            return self.now
+
+        send = tool(sender(self.sent), effect="write", approval=True)
+        self.agent = Agent(simulate(call(clock), call(send, to=to), "done"), tools=[clock, send], journal=journal)
+
+
+def test_an_approval_follows_its_call_to_a_branch(journal):
+    office = Clocked(journal)
+    run = pause(office.agent)
+    office.now = 1
+    assert (run.approve().text, office.sent) == ("done", ["a"])
+
+
+def test_an_approval_that_was_overtaken_is_void(journal):
+    office = Clocked(journal, to="{clock}")
+    run = pause(office.agent)
+    office.now = 1
+    with pytest.raises(RunPausedError, match="clock gave a new result"):
+        run.approve()
+    run.deny()
+    office.now = 0
+    assert (pause(office.agent).pending[0].arguments, office.sent) == ('{"to":"0"}', [])
+
+
+def test_a_fork_inherits_no_unused_approval(journal):
+    sent = []
+
+    def look(): ...
+
+    tools = [tool(sender(sent), effect="write", approval=True), tool(look, effect="read")]
+    run = pause(Agent(simulate([call("look"), call("send", to="a")], "done"), tools=tools, journal=journal))
+    with pytest.raises(RunPausedError):
+        run.approve(resume=False).fork(1, results={"look": 1})
+    assert sent == []
+
+
+def test_a_fork_that_wrote_is_not_made_again_when_the_data_changes(journal):
+    bank = Bank(journal)
+    hesitant = bank.agent.replace(model=simulate(call("balance"), "no", name="hesitant"))
+    for bank.money in (100, 50):
+        hesitant.run("go").fork(2, model=bank.model)
+    assert bank.paid == [100]
+
+
+def test_a_follow_up_of_a_stale_run_is_stale(journal):
+    bank = Bank(journal)
+    for bank.money in (100, 0):
+        follow_up = Agent("sim/ok", tools=[]).run("so?", after=bank.agent.run("go"))
+    assert (follow_up.replayed, follow_up.stale) == (True, True)
+
+
+def test_failures_that_only_look_harmless_leave_a_write_in_doubt(journal):
+    @tool(effect="idempotent")
+    def flaky():
+        raise OSError
+
+    def through_an_inner_agent():
+        Agent(simulate(call(flaky)), tools=[flaky], journal=":memory:").run("inner")
+
+    def in_a_lazy_result():
+        return map(int, ["1", "x"])
+
+    async def by_cancellation_of_something_else():
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        await future
+
+    for fails in (through_an_inner_agent, in_a_lazy_result, by_cancellation_of_something_else):
+        run = pause(Agent(simulate(call(fails), "done"), tools=[fails], journal=journal), run_id=fails.__name__)
+        assert run.pending[0].reason == "doubt"

@@ -119,8 +119,43 @@ def test_wrong_files_are_named(journal, export):
     export.write_text('{"type":"nbfallback","format":99,"runs":0}')
     with pytest.raises(JournalError, match="Upgrade"):
         journal.import_(export)
+
+
+@pytest.mark.parametrize("name", ["other.sqlite3", "data.csv", "reviews.jsonl"])
+def test_an_export_replaces_only_an_export(journal, export, name):
+    Agent("sim/ok", journal=journal).run("hi")
+    Path(name).write_text("precious")
     with pytest.raises(UsageError, match="no place for an export"):
-        journal.export("journal.db")
+        journal.export(name)
+    assert (Path(name).read_text(), journal.export(export)) == ("precious", 1)
+
+
+@pytest.mark.parametrize("paid_in_a_branch", [False, True])
+def test_a_write_that_was_imported_is_not_repeated(journal, paid_in_a_branch):
+    paid = []
+
+    def cell(where, balance):
+        def look():
+            return balance
+
+        def pay(amount: int):
+            paid.append(amount)
+
+        model = simulate(call("look"), pay_if_due, "done")
+        return Agent(model, tools=[tool(look, effect="read"), tool(pay, effect="write")], journal=where).run("go")
+
+    work = Journal(":memory:")
+    cell(journal, 0)
+    for balance in [0, 5][not paid_in_a_branch :]:
+        cell(work, balance)
+    work.export("work.jsonl")
+    journal.import_("work.jsonl")
+    assert (cell(journal, 6).stale, paid) == (True, [5])
+
+
+def pay_if_due(request):
+    balance = int(request.messages[-1].parts[0].content)
+    return call("pay", amount=balance) if balance else "nothing is due"
 
 
 def test_delete_takes_dependants_and_spares_a_paused_run(journal):

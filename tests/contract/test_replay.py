@@ -89,8 +89,10 @@ def test_a_winner_that_stays_down_is_left_only_by_repin(journal):
 
 
 def test_repin_takes_a_model_that_was_no_candidate(journal):
-    _, _, run = stuck_on_backup(journal)
-    assert run.repin(adder("third")).text == "third says 2"
+    agent, _, run = stuck_on_backup(journal)
+    run.repin(adder("third"), resume=False)
+    assert agent.run("sum", run_id="r").text == "third says 2"
+    assert agent.run("more", after="r").model == "sim/third"
 
 
 def test_a_winner_that_left_the_list_is_reported(journal):

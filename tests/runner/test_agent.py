@@ -10,7 +10,19 @@ import pydantic
 import pytest
 
 import nbfallback
-from nbfallback import Agent, ModelError, TextDelta, UsageError, events, resolve_model, tool, with_model_fallback
+from nbfallback import (
+    Agent,
+    LimitError,
+    ModelError,
+    ModelStream,
+    TextDelta,
+    UsageError,
+    events,
+    resolve_model,
+    tool,
+    with_model_fallback,
+)
+from nbfallback.messages import Message, Response, Text
 from nbfallback.simulator import call, inject, simulate
 
 
@@ -132,6 +144,71 @@ def test_repair_is_bounded_and_running_again_goes_on():
         Agent(model, output=Label).run("go")
     assert (raised.value.kind, model.request_count) == ("invalid_output", 3)
     assert Agent(model, output=Label).run("go").output.stars == 1
+
+
+def test_a_filtered_answer_is_not_repaired():
+    run = Agent("sim/filtered", output=Label).run("go")
+    with pytest.raises(ModelError, match="content filter"):
+        _ = run.output
+    assert len(run.attempts) == 1
+
+
+class Buggy(Label):
+    @pydantic.field_validator("title")
+    def look_up(cls, title):
+        return {}[title]
+
+
+def raises_when_it_ends(event):
+    if isinstance(event, events.AttemptEnded):
+        raise KeyError
+
+
+@pytest.mark.parametrize(("output", "on_event"), [(Buggy, None), (None, raises_when_it_ends)])
+def test_a_bug_of_the_users_loses_no_response(output, on_event):
+    agent = Agent(simulate({"title": "a", "stars": 1}), output=output)
+    with pytest.raises(KeyError):
+        agent.run("go", on_event=on_event)
+    assert agent.run("go").replayed
+
+
+class Own:
+    spec = "mine/own"
+
+    def __init__(self, response):
+        self.response = response
+
+    def stream(self, request):
+        return ModelStream(self.reply())
+
+    async def reply(self):
+        yield self.response
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        Response(Message("assistant", (Text("hi"),)), "end_turn"),
+        Response(Message("assistant", "hi")),
+        Response(Message("assistant", (Text(None),))),
+    ],
+)
+def test_a_malformed_response_from_a_users_model_never_reaches_the_journal(response):
+    with pytest.raises(UsageError, match="mine/own gave a malformed response"):
+        Agent(Own(response)).run("go")
+    assert Agent(Own(Response(Message("assistant", (Text("hi"),))))).run("go").text == "hi"
+
+
+def test_max_cost_refuses_a_users_model_that_has_no_price():
+    with pytest.raises(LimitError, match="price"):
+        Agent(Own(None), max_cost=1).run("go")
+
+
+def test_a_stream_that_was_broken_out_of_can_still_be_finished(agent):
+    with agent.stream("go") as stream:
+        for _ in stream:
+            break
+        assert stream.result().status == "done"
 
 
 def test_a_text_file_is_the_same_however_it_was_saved():

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbfallback import Agent, UsageError, tool
+from nbfallback import Agent, UsageError, resolve_model, tool
 from nbfallback.messages import ToolCall
 from nbfallback.runner.results import LONGEST_RESULT
 from nbfallback.simulator import call, simulate
@@ -98,6 +98,15 @@ def test_a_reads_exception_goes_back_to_the_model():
 def test_a_providers_key_that_a_tool_quotes_reaches_neither_model_nor_journal(monkeypatch):
     monkeypatch.setenv("GEMINI_API_KEY", "fake-key-12345")
     assert returning(lambda: {}["?key=fake-key-12345"]) == "KeyError: '?key=[redacted]'"
+    resolve_model("openai/m", base_url="http://127.0.0.1:1/v1", api_key="fake-key-of-its-own")
+    assert returning(lambda: "fake-key-of-its-own") == "[redacted]"
+
+
+def test_postponed_annotations_are_read_and_the_return_type_is_left_alone():
+    def days(since: "datetime.date") -> "OnlyForTypeCheckers":  # noqa: F821
+        return since.day
+
+    assert told(tool(days, effect="read"), call("days", since="2027-01-02")).content == "2"
 
 
 def test_methods_partials_and_positional_parameters():
@@ -170,6 +179,7 @@ class Broken:
         (lambda: {(1, 2): {"b", "a"}, 3: b"\xff"}, '{"[1, 2]": ["a", "b"], "3": "\\\\xff"}'),
         (lambda: [Point(1), enum.Enum("Kind", {"A": "a"}).A, Plain()], '[{"x": 1}, "a", {"x": 1}]'),
         (lambda: pydantic.create_model("M", n=(int, 1))(), '{"n": 1}'),
+        (lambda: {1: "a", "1": "b"}, '[["1", "a"], ["1", "b"]]'),
         (cycle, '[1, {"me": "<cycle>"}]'),
         (lambda: [object(), Broken()], '["<object>", "<a Broken that can\'t be shown: RuntimeError>"]'),
         (lambda: sqlite3.connect(":memory:").execute("SELECT 1, 'a'"), '[[1, "a"]]'),

@@ -6,15 +6,13 @@ from pathlib import Path
 from markupsafe import Markup
 
 from nbfallback.card import conversation, facts, style, timeline
-from nbfallback.card.html import footer, header
+from nbfallback.card.html import footer, header, waiting_calls
 from nbfallback.card.plain import plain
 from nbfallback.card.style import LINE, MONO, MUTED, NOTHING, SMALL, div, one_line, span
 from nbfallback.journal.listing import Listed
 from nbfallback.notebook.inspector import charts, parts, records
 from nbfallback.notebook.inspector.browsing import PAGE, Browsing
 from nbfallback.run import Run
-
-_LONGEST_ARGUMENTS = 50_000
 
 
 def place(view: Browsing) -> str:
@@ -77,18 +75,6 @@ def run_head(run: Run) -> Markup:
     return top + timeline.timeline(bars) + NOTHING.join(notes)
 
 
-def questions(run: Run) -> Markup:
-    return NOTHING.join(
-        style.callout(
-            style.AMBER,
-            span(f"{MONO};font-weight:600", one_line(each.tool, 64)),
-            f" {style.printable(each.situation)}.",
-            style.code_block(conversation.pretty(each.arguments), _LONGEST_ARGUMENTS),
-        )
-        for each in run.pending[: facts.MOST_QUESTIONS]
-    )
-
-
 def talk(view: Browsing, run: Run) -> Markup:
     said = [run.state.request.prompt]
     for step in run.state.steps[: view.step]:
@@ -125,7 +111,14 @@ def snapshot(view: Browsing) -> parts.Bundle:
 def _run_snapshot(view: Browsing, run: Run) -> Markup:
     partly = parts.remark(f"As far as step {view.step} of {view.steps}.") if view.step < view.steps else NOTHING
     folded = div(f"padding:0 14px 6px;{SMALL}", style.fold("Records", record_pane(view, run, bodies=False)))
-    pieces = run_head(run), questions(run), partly, talk(view, run), folded, run_foot(view, run, "messages")
+    pieces = (
+        run_head(run),
+        waiting_calls(run, advised=False),
+        partly,
+        talk(view, run),
+        folded,
+        run_foot(view, run, "messages"),
+    )
     return NOTHING.join(pieces)
 
 

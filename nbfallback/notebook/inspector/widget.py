@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbfallback.card import style
+from nbfallback.card.html import waiting_calls
 from nbfallback.errors import RunPausedError
 from nbfallback.journal.listing import STATUSES, Filter
 from nbfallback.notebook.buttons import decision_buttons
@@ -232,7 +233,7 @@ class Inspector(Panel):
     def _answers(self, run: Run) -> widgets.VBox:
         # A copy, because a decision changes the object that it is made through.
         buttons = decision_buttons(copy(run), lambda decided: self.guarded(partial(self._go_on, decided))())
-        return column(html(views.questions(run)), column(buttons, classes="answers"), classes="ruled")
+        return column(html(waiting_calls(run, advised=False)), column(buttons, classes="answers"), classes="ruled")
 
 
 def _offer(menu: widgets.Dropdown, nothing: str, labels: dict[str, str], chosen: str | None) -> None:
