@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Json = dict[str, Any]
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+"""A duration, or a time since 1970. The bounds are checked when it is read from JSON."""
 FinishReason = Literal["stop", "tool_calls", "length", "filtered"]
 REPAIR_OPENING = "That does not fit the schema:"
 """How a user turn starts when it asks for an answer to be corrected, and so is no new prompt."""
@@ -117,9 +119,9 @@ class Attempt(Value, frozen=True, gc=False):
     model: str
     outcome: str
     """`ok`, `cancelled`, `skipped`, or the `kind` of the error."""
-    started_at: float
-    seconds: float = 0.0
-    first_output: float | None = None
+    started_at: Seconds
+    seconds: Seconds = 0.0
+    first_output: Seconds | None = None
     """Seconds until the first text, reasoning or tool call."""
     http_status: int | None = None
     error: str | None = None

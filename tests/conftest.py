@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from nbfallback.simulator import serve
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
 SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION")
@@ -19,6 +20,14 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def unused_url():
+    """A base URL for a model that must not be called."""
+    with serve() as server:
+        yield f"{server.url}/v1"
+        assert server.request_count() == 0
 
 
 def pytest_addoption(parser):

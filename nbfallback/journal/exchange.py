@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import UnionType
 from typing import IO, NamedTuple
 
 import msgspec
@@ -33,6 +34,7 @@ from nbfallback.journal.records import (
 from nbfallback.journal.rows import insert_records, insert_run, read_run
 from nbfallback.journal.schema import FORMAT
 from nbfallback.journal.store import Store
+from nbfallback.messages import Image, Message, Reasoning, Text, ToolCall
 
 LONGEST_LINE = 256 * 2**20
 
@@ -226,9 +228,20 @@ class _Reader:
 def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     """Whether the entry can come next, given how many calls each answered step asked for."""
     if seq == 1 or isinstance(entry, RequestEntry):
-        return seq == 1 and isinstance(entry, RequestEntry)
+        return (
+            seq == 1
+            and isinstance(entry, RequestEntry)
+            and _holds(entry.prompt, Text | Image)
+            and bool(entry.prompt.text)
+        )
+    if isinstance(entry, ResponseEntry) and not _holds(entry.message, Text | Reasoning | ToolCall):
+        return False
     if isinstance(entry, CallEntry):
         return 0 < entry.step <= len(calls) and 0 <= entry.position < calls[entry.step - 1]
     if isinstance(entry, RepairEntry):
         return 0 < entry.step == len(calls)
     return isinstance(entry, OriginEntry | PinEntry) or entry.step == len(calls) + 1
+
+
+def _holds(message: Message, kinds: UnionType) -> bool:
+    return all(isinstance(part, kinds) for part in message.parts)

@@ -4,11 +4,11 @@ A record's entry is the whole truth. Its columns are derived from the entry, for
 """
 
 import hashlib
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from nbfallback.messages import Attempt, FinishReason, Message, OutputSpec, ToolSpec, Value
+from nbfallback.messages import Attempt, FinishReason, Message, OutputSpec, Seconds, ToolSpec, Value
 
 Effect = Literal["read", "idempotent", "write"]
 Status = Literal["running", "done", "paused", "failed", "interrupted"]
@@ -34,7 +34,7 @@ class CandidateInfo(Value, frozen=True):
 
 class RequestEntry(Value, frozen=True, tag="request"):
     prompt: Message
-    candidates: tuple[CandidateInfo, ...]
+    candidates: Annotated[tuple[CandidateInfo, ...], msgspec.Meta(min_length=1)]
     system: str | None = None
     tools: tuple[ToolSpec, ...] = ()
     output: OutputSpec | None = None
@@ -99,7 +99,7 @@ class FaultEntry(CallEntry, frozen=True, tag="fault"):
 class QuestionEntry(CallEntry, frozen=True, tag="question"):
     reason: Reason
     earlier_run: str | None = None
-    earlier_at: float | None = None
+    earlier_at: Seconds | None = None
     earlier_result: str | None = None
 
 
@@ -113,7 +113,7 @@ class ResultEntry(CallEntry, frozen=True, tag="result"):
     content: str
     outcome: Outcome = "ok"
     effect: Effect | None = None
-    seconds: float | None = None
+    seconds: Seconds | None = None
 
 
 Entry = (
@@ -134,7 +134,7 @@ Entry = (
 class Record(msgspec.Struct, frozen=True, gc=False, tag="record"):
     seq: int
     key: str
-    at: float
+    at: Seconds
     inherited: bool
     entry: Entry
 
@@ -145,7 +145,7 @@ class Header(msgspec.Struct, frozen=True):
     run_id: str
     line: str
     """The run that this one branched from by itself, however indirectly; else its own id."""
-    created_at: float
+    created_at: Seconds
     prompt: str
     named: int = 0
     sample: int = 1
@@ -158,7 +158,7 @@ class Progress(msgspec.Struct, frozen=True):
     """What a run's row says of it now. It changes in the same transaction as the records."""
 
     status: Status
-    updated_at: float
+    updated_at: Seconds
     seq: int = 0
     model: str | None = None
     text: str | None = None

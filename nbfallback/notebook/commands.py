@@ -62,7 +62,7 @@ def _alias(magics: AgentMagics, words: list[str]) -> None:
     name, *targets = words or [""]
     if name == "--remove":
         name, targets = " ".join(targets), ["--remove"]
-    if name and targets in ([], ["--remove"]) and name not in aliases:
+    if words and targets in ([], ["--remove"]) and name not in aliases:
         raise UsageError(f"There is no alias {name!r}.{did_you_mean(name, aliases)} Make one: %agent alias NAME MODEL")
     if targets == ["--remove"]:
         del aliases[name]

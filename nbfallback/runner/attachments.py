@@ -62,6 +62,8 @@ def _from_file(path: Path) -> Text | Image:
     except OSError as error:
         hint = nearest(path) if isinstance(error, FileNotFoundError) else ""
         raise UsageError(f"{path} can't be attached: {error.strerror}.{hint}") from None
+    except ValueError as error:
+        raise UsageError(f"{str(path)!r} can't be attached: {error}.") from None
     if image := _as_image(data, str(path)):
         return image
     try:

@@ -131,15 +131,15 @@ def test_another_request_under_a_name_is_refused(journal, field, of_agent, of_ru
     assert journal.records().equals(before)
 
 
-def test_a_named_run_replays_under_other_candidates_with_no_key(journal):
+def test_a_named_run_replays_under_other_candidates_with_no_key(journal, unused_url):
     Agent("sim/echo", journal=journal).run("hi", run_id="r")
-    keyless = resolve_model("openai/gpt-4o", base_url="http://127.0.0.1:1/v1", api_key_name="UNSET_KEY")
+    keyless = resolve_model("openai/gpt-4o", base_url=unused_url, api_key_name="UNSET_KEY")
     assert Agent(keyless, journal=journal).run("hi", run_id="r").model == "sim/echo"
 
 
-def test_a_fallbacks_missing_key_is_reported_before_any_request(journal):
+def test_a_fallbacks_missing_key_is_reported_before_any_request(journal, unused_url):
     primary = simulate("hi")
-    keyless = resolve_model("openai/gpt-4o", base_url="http://127.0.0.1:1/v1", api_key_name="UNSET_KEY")
+    keyless = resolve_model("openai/gpt-4o", base_url=unused_url, api_key_name="UNSET_KEY")
     with pytest.raises(ModelError, match="UNSET_KEY"):
         Agent([primary, keyless], journal=journal).run("hi")
     assert primary.request_count == 0
@@ -186,8 +186,8 @@ def test_limits_survive_a_resume_and_raising_one_continues(journal):
     assert run.cost == pytest.approx(journal.attempts().cost.sum())
 
 
-def test_max_cost_refuses_an_unknown_price(journal):
-    custom = resolve_model("openai/mine", base_url="http://127.0.0.1:1/v1", api_key="fake")
+def test_max_cost_refuses_an_unknown_price(journal, unused_url):
+    custom = resolve_model("openai/mine", base_url=unused_url, api_key="fake")
     with pytest.raises(LimitError, match="price of openai/mine is unknown"):
         Agent(custom, journal=journal, max_cost=1).run("hi")
 

@@ -124,11 +124,12 @@ def test_the_body_arrives_as_typed_and_the_line_is_not_expanded(shell):
         ("sim/ok --extra-body {", "JSON"),
         ("backup --temperature 0", "already made"),
         ("df", "DataFrame"),
-        ("openai/gpt-4o --api-base http://127.0.0.1:9 --api-key-name UNSET_KEY", "UNSET_KEY"),
+        ("openai/gpt-4o --api-base URL --api-key-name UNSET_KEY", "UNSET_KEY"),
         ("", "No model is named"),
     ],
 )
-def test_a_mistake_is_short_writes_nothing_and_clears_the_answer(shell, line, message):
+def test_a_mistake_is_short_writes_nothing_and_clears_the_answer(shell, line, message, unused_url):
+    line = line.replace("URL", unused_url)
     Path("data").mkdir()
     shell.run("%%agent sim/ok --journal :memory: -o a\nHi")
     shell.run("earlier = a")

@@ -248,16 +248,16 @@ def test_ids_never_change():
     assert run_id(models, system="be brief", tools=[add_async], output=Label) == "a4b70b3fbee96f43"
 
 
-def test_what_is_in_an_id_and_what_is_not():
+def test_what_is_in_an_id_and_what_is_not(unused_url):
     def local(**options):
-        return resolve_model("openai/m", **{"base_url": "http://127.0.0.1:1/v1", **options})
+        return resolve_model("openai/m", **{"base_url": unused_url, **options})
 
     pair = ["sim/429", "sim/ok"]
     assert run_id(local()) == run_id(local(api_key="fake", first_output_timeout=1), retries=0, max_steps=3)
     assert run_id(pair) == run_id(with_model_fallback(pair))
     assert run_id(tools=[where_sync, add_async]) == run_id(tools=[add_async, where_sync])
     different = [
-        *(run_id(model) for model in (local(), local(base_url="http://127.0.0.1:2/v1"), local(settings={"seed": 1}))),
+        *(run_id(model) for model in (local(), local(base_url=f"{unused_url}/other"), local(settings={"seed": 1}))),
         *(run_id(model) for model in (pair, pair[::-1], "sim/ok", inject("sim/ok", 429), simulate("a"), simulate("b"))),
         run_id(with_model_fallback(pair, hedge_after=1)),
         run_id(with_model_fallback(pair, restart_midstream=True)),

@@ -95,10 +95,10 @@ def test_a_reads_exception_goes_back_to_the_model():
     assert returning(lambda: {}["Oslo"]) == "KeyError: 'Oslo'"
 
 
-def test_a_providers_key_that_a_tool_quotes_reaches_neither_model_nor_journal(monkeypatch):
+def test_a_providers_key_that_a_tool_quotes_reaches_neither_model_nor_journal(monkeypatch, unused_url):
     monkeypatch.setenv("GEMINI_API_KEY", "fake-key-12345")
     assert returning(lambda: {}["?key=fake-key-12345"]) == "KeyError: '?key=[redacted]'"
-    resolve_model("openai/m", base_url="http://127.0.0.1:1/v1", api_key="fake-key-of-its-own")
+    resolve_model("openai/m", base_url=unused_url, api_key="fake-key-of-its-own")
     assert returning(lambda: "fake-key-of-its-own") == "[redacted]"
 
 

@@ -3,12 +3,12 @@
 import filelock  # noqa: F401
 
 import nbfallback.agent
+import nbfallback.providers.http
+import nbfallback.providers.remote
+import nbfallback.providers.wire.openai_chat
 import nbfallback.simulator.server  # noqa: F401
-from nbfallback import resolve_model, tool
+from nbfallback import tool
 
 
 @tool(effect="read")
 def loads_pydantic(n: int): ...
-
-
-resolve_model("openai-chat/unused", base_url="http://127.0.0.1:1/v1")
