@@ -9,8 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from types import UnionType
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -243,5 +242,5 @@ def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     return isinstance(entry, OriginEntry | PinEntry) or entry.step == len(calls) + 1
 
 
-def _holds(message: Message, kinds: UnionType) -> bool:
+def _holds(message: Message, kinds: Any) -> bool:
     return all(isinstance(part, kinds) for part in message.parts)
