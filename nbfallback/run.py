@@ -173,7 +173,7 @@ def entry_point(ledger: Ledger) -> Ledger:
 
 
 def run_of(execution: Execution) -> Run | None:
-    visit = Visit(execution.replayed, tuple(execution.stale))
+    visit = Visit(execution.replayed, tuple(execution.stale), execution.earlier_attempts)
     return Run(execution.ledger, visit, execution.setup) if execution.ledger else None
 
 

@@ -27,6 +27,7 @@ class Bar(NamedTuple):
     """Seconds of work before it."""
     kept: bool = False
     pinned: bool = False
+    earlier: bool = False
 
     @property
     def mark(self) -> tuple[str, str]:
@@ -41,21 +42,23 @@ class Bar(NamedTuple):
         else:
             words = "replied" if attempt.outcome == "ok" else describe(attempt.outcome, attempt.http_status)
         marks = {"injected": attempt.injected, "hedge": attempt.hedged, "pinned": self.pinned, "kept": self.kept}
+        marks["earlier"] = self.earlier and attempt.outcome != "ok"  # or a refused key would seem to be retried
         return " · ".join([words, *(mark for mark, applies in marks.items() if applies)])
 
 
-def lay_out(steps: Iterable[Step], pin: str | None = None) -> list[Bar]:
-    """The attempts on an axis of working time, which leaves out pauses and the time between sessions."""
+def lay_out(steps: Iterable[Step], pin: str | None = None, earlier: Iterable[Attempt] = ()) -> list[Bar]:
+    """The attempts on an axis of working time, which leaves out pauses and the time until a run is taken up again."""
     bars: list[Bar] = []
-    end = 0.0
+    end, old = 0.0, {attempt.started_at for attempt in earlier}
     for step in steps:
         clock = None
         for attempt in sorted(step.attempts, key=lambda each: each.started_at):
-            gap = 0.0 if clock is None else attempt.started_at - clock
+            is_earlier = attempt.started_at in old
+            gap = 0.0 if clock is None or is_earlier != bars[-1].earlier else attempt.started_at - clock
             start = end + (gap if gap < _LONGEST_WAIT else 0.0)
             pinned = attempt.outcome == "ok" and attempt.model == pin
             pin = None if pinned else pin
-            bars.append(Bar(step.number, attempt, start, step.inherited, pinned))
+            bars.append(Bar(step.number, attempt, start, step.inherited, pinned, is_earlier))
             if start + attempt.seconds >= end:
                 end, clock = start + attempt.seconds, attempt.started_at + attempt.seconds
         end += sum(call.result.seconds or 0.0 for call in step.calls if call.result)

@@ -178,7 +178,7 @@ class Relay:
             end("error", error=type(error).__name__, partial_text="".join(texts))
             raise
         except BaseException:
-            end("cancelled", partial_text="".join(texts))
+            end("cancelled", partial_text="".join(texts), injected=getattr(candidate.model, "injected", False))
             raise
         end("ok", served_model=response.served_model, usage=response.usage, cost=response.cost)
         yield replace(response, model=label)

@@ -45,6 +45,7 @@ class Execution:
         self.ledger: Ledger | None = None
         """The run that the request turned out to be, once that is in the journal."""
         self.replayed = False
+        self.earlier_attempts = 0
         self.stale = list(parents_stale)
         self._carried: list[tuple[str, str]] = []
         """The tool and arguments of each call that was approved in a run that has now given way to a branch."""
@@ -101,7 +102,7 @@ class Execution:
         asker, caller = Asker(ledger, self.setup, self._host), Caller(ledger, self.setup, self._host)
         if state.next_action() != "pause":
             asker.check_ready()
-        recorded_steps = state.answered
+        recorded_steps, self.earlier_attempts = state.answered, len(state.attempts)
         async with ledger.claimed(limits.claim_ttl):
             self.ledger = ledger
             self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pin.model if state.pin else None))

@@ -22,6 +22,7 @@ class Visit(NamedTuple):
 
     replayed: bool = False
     stale: tuple[Call, ...] = ()
+    earlier_attempts: int = 0
     notice: str | None = None
 
 
@@ -122,6 +123,11 @@ class RunView:
     def attempts(self) -> list[Attempt]:
         """Its own. Those that a branch inherited are in `steps`."""
         return list(self.state.attempts)
+
+    @property
+    def earlier_attempts(self) -> list[Attempt]:
+        """Those that were already in the journal when this process took the run up."""
+        return self.state.attempts[: self._visit.earlier_attempts]
 
     @property
     def steps(self) -> list[Step]:

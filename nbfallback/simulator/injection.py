@@ -20,6 +20,8 @@ class InjectedModel:
         self.model, self.fault = model, fault
         self.spec = model.spec
         self.simulated = is_simulated(model)
+        self.injected = fault.times is None and fault.rate == 1
+        """It strikes every try, so even one that is cancelled had the fault."""
         inner = getattr(model, "identity", {})
         self.identity = inner | {"injected": [*inner.get("injected", ()), msgspec.to_builtins(fault)]}
         self._tries = Tries(self.spec)
@@ -29,7 +31,7 @@ class InjectedModel:
         return f"<{self.spec} with {self.fault.name} injected>"
 
     def check_ready(self) -> None:
-        if self._position or self.fault.times is not None or self.fault.rate < 1:
+        if self._position or not self.injected:
             check_ready(self.model)
 
     def price(self, usage: Usage) -> float | None:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from nbfallback import Agent, NbfallbackError, tool
+from nbfallback import Agent, ModelError, NbfallbackError, tool, with_model_fallback
 from nbfallback.card import Extras, mimebundle
 from nbfallback.card.markdown import markdown, settled_length
 from nbfallback.simulator import call, fail, inject, simulate, think
@@ -156,3 +156,16 @@ def test_a_long_answer_has_a_bounded_card(piece):
     html = markdown(piece * (3_000_000 // len(piece)))
     assert len(html) < 1_500_000
     assert "more characters" in html
+
+
+def test_failures_from_before_a_cell_was_run_again_say_so():
+    for _ in range(2):
+        with pytest.raises(ModelError) as raised:
+            Agent("sim/401").run("hi")
+    rows = [line for line in mimebundle(raised.value.run)["text/plain"].splitlines() if "✕ sim/401" in line]
+    assert ["earlier" in row for row in rows] == [True, False]
+
+
+def test_an_injected_stall_that_a_hedge_cancels_says_so():
+    run = Agent(with_model_fallback([inject("sim/ok", "stall"), "sim/echo"], hedge_after=0)).run("hi")
+    assert "cancelled · injected" in mimebundle(run)["text/plain"]
