@@ -265,7 +265,7 @@ class Agent:
 
     def _resumption(self, run: Run | str) -> Execution:
         ledger, live = self._find(run)
-        setup = self._inherit(ledger, live)
+        setup = self._inherit(ledger, live).latest()
         if live and setup.output is None:
             setup = replace(setup, output=live.output)
         if live and self._chain is None and setup.limits.max_cost is None:
@@ -302,7 +302,7 @@ class Agent:
                 f"Run {source.id!r} had the tools {', '.join(spec.name for spec in recorded.tools)}, and a journal "
                 "holds no code. Give the tools, or run its cell again first."
             )
-        tools, undeclared = self._toolbox or ((live.tools, live.undeclared) if live else ({}, ()))
+        tools, undeclared = self._toolbox or ((live.latest().tools, live.undeclared) if live else ({}, ()))
         chain = self._chain or (live.chain if live else recorded_chain(source))
         system = recorded.system if self._system is None else self._system or None
         return Setup(chain, tools, undeclared, system, self._output, self._limits)

@@ -25,15 +25,18 @@ PathLike = str | os.PathLike[str]
 
 
 class Journal:
-    """A journal: a path, `":memory:"` or a PostgreSQL URL.
+    """A journal: a path, `":memory:"`, a PostgreSQL URL, or a run for the one that holds it.
 
     The default is NBFALLBACK_JOURNAL, or else `.nbfallback/journal.db` in the working folder. Opening one
     resumes nothing, and its file is made by the first write.
     """
 
-    def __init__(self, where: "PathLike | Journal | None" = None) -> None:
-        self._address: str = where._address if isinstance(where, Journal) else locate(where)
-        self._store: Store = where._store if isinstance(where, Journal) else open_store(self._address)
+    def __init__(self, where: "PathLike | Journal | Run | None" = None) -> None:
+        if isinstance(where, Journal | Run):
+            self._store: Store = where._store if isinstance(where, Journal) else where._ledger.store
+        else:
+            self._store = open_store(locate(where))
+        self._address = self._store.address
 
     @property
     def store(self) -> Store:

@@ -39,6 +39,12 @@ class Run(RunView):
         super().__init__(ledger, visit or Visit(), setup.output if setup else None)
         self._setup = setup
 
+    @property
+    def text(self) -> str:
+        if self.status != "done" and (now := Ledger.find(self._ledger.store, self.id)) and now.status == "done":
+            self._ledger, self._visit = now, Visit()  # it was finished through another object, or in the background
+        return super().text
+
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
         """Let a call run that waits for approval, or that repeats another run's write."""
         return self._decide("approve", call, "", resume)
@@ -117,7 +123,8 @@ class Run(RunView):
         return transcript.diff(self.state, other.state)
 
     def _live_setup(self) -> Setup | None:
-        return self._setup or revive(self._ledger)
+        setup = self._setup or revive(self._ledger)
+        return setup and setup.latest()
 
     def _decide(self, decision: Decision, call: Which, content: str, resume: bool) -> Self:
         questions = self._pick(decision, call)

@@ -1,9 +1,13 @@
 import os
+import signal
 
 import pytest
 
 from nbfallback.simulator import serve
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
+
+# A shell's background job ignores interrupts, and so would each process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION")
 

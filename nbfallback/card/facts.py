@@ -41,6 +41,8 @@ STATUSES = {
     "interrupted": Mark("■", "Interrupted", style.GREY),
     "running": Mark("●", "Running", style.BLUE),
 }
+_AFRESH = "A new sample asks afresh, and writes again."
+REPLAYED = Mark("↺", "Replayed", style.BLUE)
 SIMULATED = Mark("◇", "Simulated", style.VIOLET)
 
 
@@ -59,7 +61,7 @@ def marks(run: RunView) -> list[Mark]:
     origin = state.origin and state.origin.reason
     applies = {
         Mark("↪", "Fallback", style.AMBER): fell_back and any(each.model != run.model for each in first),
-        Mark("↺", "Replayed", style.BLUE): run.replayed,
+        REPLAYED: run.replayed,
         Mark("↳", "Branched", style.BLUE): origin == "branch",
         Mark("↳", "Forked", style.BLUE): origin == "fork",
         Mark("!", "Stale", style.RED): run.stale,
@@ -73,7 +75,7 @@ def notes(run: RunView, extras: Extras) -> Iterator[Note]:
     state = run.state
     if run.stale:
         changed = f"Stale: {_listed(run.stale_reads)} now gives another result."
-        yield Note(f"{changed} This run has written, so it was not asked again. A new sample asks afresh.", style.RED)
+        yield Note(f"{changed} This run has written, so it was not asked again. {_AFRESH}", style.RED)
     if run.replayed and (writes := [c for c in state.calls if c.result and c.result.effect not in (None, "read")]):
         yield Note(f"A receipt from {style.date(state.records[-1].at)}. Not repeated: {_listed(writes)}.")
     if state.origin and state.origin.reason == "branch":
@@ -105,10 +107,12 @@ def _listed(calls: Sequence[Call]) -> str:
 
 def advice(run: RunView, questions: Sequence[Question], variable: str | None) -> str:
     """How to answer in code."""
+    one = questions[0].position if len(questions) == 1 < len(run.pending) else None
     if variable:
-        return " ".join(dict.fromkeys(question.advice for question in questions)).replace("run.", f"{variable}.")
+        words = " ".join(dict.fromkeys(question.advice for question in questions)).replace("run.", f"{variable}.")
+        return words if one is None else f"{words} Add call={one} for this one alone."
     flags = {"--result TEXT" if choice == "resolve" else f"--{choice}": 0 for q in questions for choice in q.choices}
-    return f"Answer with %agent resume {shlex.quote(run.id)} {' or '.join(flags)}"
+    return f"Answer with %agent resume {shlex.quote(run.id)}{f' --call {one}' * (one is not None)} {' or '.join(flags)}"
 
 
 def body(run: RunView) -> tuple[str, bool]:

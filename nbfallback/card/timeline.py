@@ -42,7 +42,7 @@ class Bar(NamedTuple):
         else:
             words = "replied" if attempt.outcome == "ok" else describe(attempt.outcome, attempt.http_status)
         marks = {"injected": attempt.injected, "hedge": attempt.hedged, "pinned": self.pinned, "kept": self.kept}
-        marks["earlier"] = self.earlier and attempt.outcome != "ok"  # or a refused key would seem to be retried
+        marks["earlier"] = self.earlier  # or a refused key would seem to be retried
         return " · ".join([words, *(mark for mark, applies in marks.items() if applies)])
 
 

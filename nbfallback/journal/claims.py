@@ -6,6 +6,8 @@
 """
 
 import asyncio
+import os
+import socket
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -25,9 +27,10 @@ _ADVANCE = f"""UPDATE runs SET {", ".join(f"{name} = ?" for name in Progress.__s
 
 def busy(stored: Stored) -> RunBusyError:
     host, pid, _ = (stored.owner or "::").rsplit(":", 2)
+    here = (host, pid) == (socket.gethostname(), str(os.getpid()))
+    who = "this very process, as by a background cell (`%agent stop`)" if here else f"process {pid} on {host}"
     return RunBusyError(
-        f"Run {stored.header.run_id!r} is being worked on by process {pid} on {host}. "
-        "Wait for it or stop it, then run again."
+        f"Run {stored.header.run_id!r} is being worked on by {who}. Wait for it or stop it, then run again."
     )
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterable
@@ -22,8 +23,8 @@ KEPT_OPEN = 4
 
 
 class Store:
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, address: str, driver: Driver) -> None:
+        self.address, self.driver = address, driver
         self.token = os.urandom(8).hex()
         self._host = socket.gethostname()
         self.owner = f"{self._host}:{os.getpid()}:{self.token}"
@@ -83,6 +84,8 @@ def locate(where: str | os.PathLike[str] | None) -> str:
     text = os.fspath(where)
     if text == MEMORY or text.startswith(POSTGRES_SCHEMES):
         return text
+    if re.search(r"^postgres(ql)?:|(^| )(host|dbname|password) ?=", text, re.IGNORECASE):  # not repeated: a password
+        raise UsageError("Write a PostgreSQL journal as a URL: postgresql://user:password@host/database.")
     if "://" in text:
         scheme = text.partition("://")[0]
         raise UsageError(f"A journal can't be at a {scheme}:// URL. Give a path, or a postgresql:// URL.")
@@ -100,13 +103,13 @@ _lock = threading.Lock()
 def open_store(address: str) -> Store:
     """Open a journal, or refuse a file that is none. Nothing is created until the first write."""
     if address == MEMORY:
-        return Store(MemoryDriver())
+        return Store(address, MemoryDriver())
     with _lock:
         store = _stores.get(address)
         if store is None or not store.driver.is_current():
             if store:
                 store.driver.close()
-            store = Store(_driver(address))
+            store = Store(address, _driver(address))
             with store.driver.reading():
                 _stores[address] = store
         _recent.pop(address, None)

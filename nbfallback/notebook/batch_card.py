@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from nbfallback.batch.tally import BatchProgress
 from nbfallback.card import style
-from nbfallback.card.facts import SIMULATED, STATUSES, Mark, Note
+from nbfallback.card.facts import REPLAYED, SIMULATED, STATUSES, Mark, Note
 from nbfallback.card.html import footer, header
 from nbfallback.card.style import AMBER, BLUE, GREEN, GREY, LINE, MONO, MUTED, NOTHING, RED, SMALL, VIOLET, div, span
 
@@ -80,7 +80,11 @@ def _shares(progress: BatchProgress) -> Iterator[tuple[str, float, str]]:
 
 
 def _overview(status: Mark, progress: BatchProgress, cooling: tuple[str, ...]) -> Iterator[Markup]:
-    yield header(status, _byline(progress), [SIMULATED] * progress.simulated)
+    yield header(
+        status,
+        _byline(progress),
+        [REPLAYED] * (0 < progress.replayed == progress.total) + [SIMULATED] * progress.simulated,
+    )
     counts = _counts(progress)
     legend = (
         span("white-space:nowrap", span(f"color:{GREY if colour == _TRACK else colour}", "● "), f"{rows:,} {label}")
@@ -138,7 +142,7 @@ def _notes(progress: BatchProgress, result: "DataFrame", ending: BaseException |
         yield from _errors(result, "failed", "failed", RED)
         yield from _errors(result, "paused", "paused", AMBER)
         yield from _errors(result, "done", "answered", AMBER)
-    if progress.failed or progress.left:
+    if (progress.failed or progress.left) and not isinstance(ending, Exception):
         yield Note("Finished rows are saved. Run it again to go on with the others.", GREY)
     yield from (Note(style.clip(note, 1000)) for note in progress.notes)
 

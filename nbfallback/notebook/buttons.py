@@ -1,5 +1,6 @@
 """Buttons that answer a paused run's questions. Each is tied to one question, so a late click can't answer another."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from nbfallback.notebook.widgets import box, button, html, panel
 from nbfallback.run import Run
 from nbfallback.runner.decisions import Question
 
+DOUBLE_CLICK_SECONDS = 0.8
 _LABELS = {
     "approval": {"approve": "Approve", "deny": "Deny"},
     "doubt": {"retry": "Retry", "resolve": "Supply result"},
@@ -21,7 +23,7 @@ _LABELS = {
 
 def decision_buttons(run: Run, on_decided: Callable[[Run], object]) -> Any:
     """A click records the decision, and leaves it to `on_decided` to continue the run."""
-    from ipywidgets import Text
+    from ipywidgets import Button, Text
 
     questions, complaint = run.pending[:MOST_QUESTIONS], html()
 
@@ -51,4 +53,20 @@ def decision_buttons(run: Run, on_decided: Callable[[Run], object]) -> Any:
             )
         return box(*controls, classes=("nbf-row",))
 
-    return panel(*map(row, questions), complaint)
+    rows = list(map(row, questions))
+    if any(call.decisions for call in run.tool_calls):
+        _hold_back([control for each in rows for control in each.children if isinstance(control, Button)])
+    return panel(*rows, complaint)
+
+
+def _hold_back(buttons: list[Any]) -> None:
+    """They appear where the last ones were clicked, and the second half of a double click must not answer them."""
+
+    def disable(disabled: bool) -> None:
+        for each in buttons:
+            each.disabled = disabled
+
+    disable(True)
+    timer = threading.Timer(DOUBLE_CLICK_SECONDS, disable, [False])
+    timer.daemon = True
+    timer.start()

@@ -25,6 +25,7 @@ _CLASHES = {
     "each": ("after", "run", "attach", "background", "raw"),
     "system": ("system_var",),
 }
+_FEEDS_ITSELF = "{} would ask something new each time that the cell runs. Give -o another name."
 _FENCED_CODE = re.compile(r"^(`{3,})[^`\n]*\n(.*?)(?:^\1`*[ \t]*$|\Z)", re.MULTILINE | re.DOTALL)
 
 
@@ -44,8 +45,13 @@ def run_cell(magics: AgentMagics, line: str, body: str, outlet: Outlet) -> None:
     request = "" if options.schema else _REQUESTS.get(format, "")
     if options.each is not None:
         return _run_rows(agent, namespace, options, body, request, outlet)
-    notes: list[str] = []
-    prompt = body if options.raw else Template(body).render(namespace, notes.append)
+    notes = magics.notes_on(agent.journal) if options.journal is None and after is None else []
+    prompt = body
+    if not options.raw:
+        template = Template(body)
+        if options.out in template.names:
+            raise UsageError(_FEEDS_ITSELF.format(f"`{{{options.out}}}` with `-o {options.out}`"))
+        prompt = template.render(namespace, notes.append)
     prompt += request if prompt.strip() else ""
     attach = find_attachments(namespace, options.attach or [])
     extras = Extras(format, tuple(dict.fromkeys(notes)), variable=options.out)
@@ -69,10 +75,7 @@ def _require_sense(options: Options, format: str) -> None:
             raise UsageError(f"--{flag.replace('_', '-')} is for a batch. Add --each and a DataFrame's name.")
     for flag in ("after", "each"):
         if options.out and getattr(options, flag) == options.out:
-            raise UsageError(
-                f"`--{flag} {options.out} -o {options.out}` would ask something new each time that the cell runs. "
-                "Give -o another name."
-            )
+            raise UsageError(_FEEDS_ITSELF.format(f"`--{flag} {options.out} -o {options.out}`"))
     if format == "code" and (options.background or options.each):
         raise UsageError("-f code adds one cell as this one ends, so it can't go with --background or --each.")
 

@@ -113,9 +113,9 @@ def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
     outlet.name = options.out or (name if namespace.get(name) is run else None)
     agent = assemble(magics, namespace, options, inherits=True)
     if options.result is not None:
-        run.resolve(options.result, resume=False)
+        run.resolve(options.result, call=options.call, resume=False)
     elif options.decision:
-        getattr(run, options.decision)(resume=False)
+        getattr(run, options.decision)(call=options.call, resume=False)
     extras = Extras(options.format or magics.format, variable=outlet.name)
     try:
         stream = agent.stream_resume(run)

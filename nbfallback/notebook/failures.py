@@ -1,5 +1,6 @@
 """An expected error fails its cell in a few lines, with no traceback. It is still raised, so Run All stops."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,13 @@ def shorten(error: BaseException, message: str) -> None:
     vars(error).setdefault("_render_traceback_", partial(list, lines))
 
 
+def without_secrets(message: str) -> str:
+    """A flag that names the wrong variable may bring a key or a database's URL into a message."""
+    from nbfallback.providers.keys import redact_known
+
+    return re.sub(r"(:/+[^\s:/@]*):\S*@", r"\1@", redact_known(message))
+
+
 @contextmanager
 def briefly() -> Iterator[None]:
     try:
@@ -24,5 +32,6 @@ def briefly() -> Iterator[None]:
         from nbfallback.errors import NbfallbackError
 
         if isinstance(error, NbfallbackError):
+            error.args = tuple(without_secrets(str(each)) for each in error.args)
             shorten(error, str(error))
         raise

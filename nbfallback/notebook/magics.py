@@ -45,6 +45,7 @@ class AgentMagics(Magics):
 
     shell: Any
     _raw_cell = ""
+    _default: str | None = None
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -127,6 +128,18 @@ class AgentMagics(Magics):
     def journal_at(self, where: Any) -> Any:
         """All cells share one journal in memory, or none of them would replay."""
         return self._memory if where == ":memory:" else os.fspath(where) if isinstance(where, os.PathLike) else where
+
+    def notes_on(self, journal: Any) -> list[str]:
+        """The default journal is in the working folder, so `%cd` leaves it behind."""
+        from nbfallback.journal.files import DEFAULT_FOLDER
+
+        last, self._default = self._default, journal.name if DEFAULT_FOLDER in journal.name else self._default
+        if last in (None, self._default) or self.journal or journal.exists():
+            return []
+        return [
+            "The working folder has changed, so this is a new journal, which knows none of the earlier runs or writes. "
+            f"To keep to the old one: %config AgentMagics.journal = {last!r}"
+        ]
 
     @cached_property
     def _memory(self) -> Any:

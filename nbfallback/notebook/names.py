@@ -1,6 +1,7 @@
 """Finding what a flag names among the notebook's variables. Nothing is evaluated."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ def names_of(namespace: Namespace, fits: Callable[[Any], bool]) -> list[str]:
 def look_up(namespace: Namespace, name: str, what: str, fits: Callable[[Any], bool]) -> Any:
     """The value of a name, which may be dotted, as in `shop.refund`."""
     root, *attributes = name.split(".")
+    if not all(part.isidentifier() for part in (root, *attributes)) and re.search(r"[(\[]", name):
+        raise UsageError(f"{name} is code, and the first line runs none. Assign it to a variable, and name that.")
     if root not in namespace:
         hint = did_you_mean(root, names_of(namespace, fits)) or " Run the cell that defines it first."
         raise UsageError(f"There is no {what} named {root!r}.{hint}")
@@ -30,7 +33,7 @@ def look_up(namespace: Namespace, name: str, what: str, fits: Callable[[Any], bo
             raise UsageError(f"{name} does not exist.{did_you_mean(attribute, dir(value))}")
         value = getattr(value, attribute)
     if not fits(value):
-        raise UsageError(f"{name} is a {type(value).__name__}, not a {what}.")
+        raise UsageError(f"{name} is of type {type(value).__name__}, not a {what}.")
     return value
 
 
@@ -51,6 +54,10 @@ def find_journal(namespace: Namespace, where: str) -> Any:
     value = namespace.get(where)
     if isinstance(value, Journal | str | os.PathLike):
         return value
+    if where.isidentifier() and not os.path.isfile(where):  # an empty journal would repeat the real one's writes
+        hint = did_you_mean(where, [":memory:", *names_of(namespace, lambda value: isinstance(value, Journal))])
+        advice = hint or f" Run the cell that defines it, or give a file's name, such as {where}.db."
+        raise UsageError(f"There is no journal or variable for one named {where!r}.{advice}")
     return refuse_slip(where)
 
 

@@ -5,6 +5,7 @@ import keyword
 import os
 import shlex
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 from nbfallback.errors import UsageError, did_you_mean
@@ -38,6 +39,12 @@ def parse(parser: Parser, words: list[str]) -> Options:
         if word.startswith("-"):
             hint = did_you_mean(word, parser._option_string_actions) if len(word) > 2 else ""
             raise UsageError(f"There is no flag {word}.{hint or ' See `%agent help`.'}")
+    for before, word in pairwise(others):
+        if not (before.endswith(",") or word.startswith(",") or "/" in word):  # not repeated: it may be a key
+            raise UsageError(
+                "The first line has words that belong to no flag. Join models with commas, put quotes round "
+                "a text such as --system's, and write the prompt on the lines below."
+            )
     if options.tools is not None:
         # A model that follows the tools is no tool: a function's name has no slash.
         others += [word for word in options.tools if "/" in word]
@@ -90,6 +97,7 @@ def resume_parser() -> Parser:
     add("--retry", const="retry", help="run a call that is in doubt again", **decision)
     add("--reuse", const="reuse", help="take the result of the same write in another run", **decision)
     add("--result", metavar="TEXT", help="supply the result of a call that is in doubt")
+    parser.add_argument("--call", type=int, metavar="POSITION", help="answer this call alone")
     _add_agent_flags(parser)
     parser.set_defaults(system=None, system_var=None)
     return parser

@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-_FLAG = re.compile(r"""(?<!\S)(?:-o\s*|--out[=\s]+)["']?([^\W\d]\w*)["']?(?!\S)""")
+from nbfallback.notebook.failures import without_secrets
+
+_FLAG = re.compile(r"""(?<!\S)(?:-o[=\s]*|--o(?:ut|utput)?[=\s]+)["']?([^\W\d]\w*)["']?(?!\S)""")
 _QUOTED = re.compile(r""""[^"]*\s[^"]*"|'[^']*\s[^']*'""")
 
 
@@ -49,11 +51,16 @@ class Outlet:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and self._given is None and not self._is_input():
             interrupted = isinstance(error, KeyboardInterrupt)
-            self.set(NoRun("interrupted", "It was interrupted.") if interrupted else NoRun("failed", str(error)))
+            self.set(
+                NoRun("interrupted", "It was interrupted.")
+                if interrupted
+                else NoRun("failed", without_secrets(str(error)))
+            )
 
     def _is_input(self) -> bool:
         """Whether the cell reads the variable too, so that clearing it would lose what a second try needs."""
         if hasattr(type(self._namespace.get(self.name or "")), "attempts"):  # a Run, told without importing it
             return bool(re.search(rf"(?:--after|^\s*resume)[=\s]+{self.name}(?!\S)", self._line))
-        words = re.split(r"[\s,=:.]+", _FLAG.sub("", self._line))
-        return self.name in words or bool(re.search(rf"\{{{self.name}\b", self._body))
+        words = re.split(r"[\s,=:]+", _FLAG.sub("", self._line))
+        # With --each, a name in the body is more likely a column.
+        return self.name in words or ("--each" not in words and bool(re.search(rf"\{{{self.name}\b", self._body)))

@@ -84,6 +84,6 @@ def run_batch(
     if widget.latest and widget.latest.paused:
         raise RunPausedError(
             f"The batch has {count(widget.latest.paused, 'paused row')}. Each row's `error` says what it waits for, "
-            "and `Journal()[run_id]` is its run. Decide, then run the cell again."
+            "and `%journal RUN_ID` shows its run. Decide, then run the cell again."
         )
     return result

@@ -19,7 +19,7 @@ from nbfallback.notebook.feed import Feed
 from nbfallback.notebook.outlet import NoRun, Outlet
 from nbfallback.notebook.painter import Painter
 from nbfallback.notebook.threads import in_thread
-from nbfallback.notebook.widgets import HIDE_LOST_WIDGET, Slot, close, note_cell, shows_widgets
+from nbfallback.notebook.widgets import HIDE_LOST_WIDGET, HIDE_PAUSE_ERROR, Slot, close, note_cell, shows_widgets
 from nbfallback.run import Run
 from nbfallback.streams import RunStream
 
@@ -168,6 +168,8 @@ class Showing:
         run = self._run
         if run and run.pending and self._widgets:
             bundle["text/html"] += HIDE_LOST_WIDGET
+        if self._asked and run and run.status == "done" and not self._background:
+            bundle["text/html"] += HIDE_PAUSE_ERROR
         if self._card:
             self._card.show(bundle)
         else:

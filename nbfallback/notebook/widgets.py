@@ -15,6 +15,11 @@ HIDE_LOST_WIDGET = (
     "{display:none}</style>"
 )
 """Ends an output that a widget follows. Reopened with another kernel, that would read "model not found"."""
+HIDE_PAUSE_ERROR = (
+    '<style class="nbf-gone-on">.jp-OutputArea-child:has(.nbf-gone-on) + * + *:has([data-mime-type*=stderr]) '
+    "{display:none}</style>"
+)
+"""Ends a card that a button has carried on. The error that ended its cell can't be updated, only hidden."""
 _publish: Callable[..., None] = publish_display_data
 
 

@@ -80,6 +80,8 @@ def split_spec(spec: str) -> tuple[str, str]:
     if not isinstance(spec, str) or not spec.strip():
         raise UsageError("Name a model as provider/model, such as openai/gpt-4o, or sim/ok, which needs no key.")
     spec = spec.strip()
+    if keys.redact_known(spec) != spec:
+        raise UsageError("That is an API key, not a model. Keys are read from the environment.")
     if "://" in spec:
         raise UsageError("A URL is not a model. Name one as provider/model, and give the URL as its base URL.")
     provider, name = [*re.split("[/:]", spec, maxsplit=1), ""][:2]

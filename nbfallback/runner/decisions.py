@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nbfallback.errors import RunPausedError, UsageError
 from nbfallback.journal.records import Decision, DecisionEntry, Entry, Reason, ResultEntry
+from nbfallback.runner.invoke import under_way
 from nbfallback.runner.state import Call, State
 
 CHOICES: dict[Reason, tuple[Decision, ...]] = {
@@ -26,6 +27,7 @@ class Question(NamedTuple):
     position: int
     error: str | None = None
     """What a call in doubt raised, if it did."""
+    tries: int = 0
     earlier_run: str | None = None
     earlier_at: float | None = None
     earlier_result: str | None = None
@@ -41,7 +43,8 @@ class Question(NamedTuple):
             return "needs your approval"
         if self.reason == "doubt":
             ending = f"raised {self.error:.200}" if self.error else "left no result"
-            return f"is in doubt: it began and {ending}, so it may or may not have taken effect"
+            began = f"began {self.tries} times" if self.tries > 1 else "began"
+            return f"is in doubt: it {began} and {ending}, so it may or may not have taken effect"
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(self.earlier_at))
         verb = "begun" if self.earlier_result is None else "done"
         return f"was already {verb} by run {self.earlier_run} on {when}"
@@ -68,7 +71,7 @@ def open_questions(state: State) -> list[Question]:
                 call.position,
                 call.fault,
             ),
-            *(asked.earlier_run, asked.earlier_at, asked.earlier_result),
+            *(call.tries, asked.earlier_run, asked.earlier_at, asked.earlier_result),
         )
         for call in state.waiting
         if (asked := call.question)
@@ -102,6 +105,8 @@ def decide(state: State, question: Question, decision: Decision, content: str = 
         raise UsageError(f"That call to {call.name} {how}, and the first answer stands. Run the cell again.")
     if decision not in question.choices:
         raise UsageError(f"{call.name} {question.situation}, which {decision}() does not answer. {question.advice}")
+    if decision == "retry" and call.intent and call.intent.idempotency_key in under_way:
+        raise UsageError(f"{call.name} is still running here, as a thread can't be stopped. Let it end, then check.")
     entries: list[Entry] = [DecisionEntry(*call.address, question.key, decision)]
     if decision == "deny":
         refusal = f"The user denied this call, and it was not run. {content}".strip()

@@ -12,6 +12,7 @@ from nbfallback.errors import RunMismatchError, UsageError
 from nbfallback.journal.records import Header, PinEntry, RequestEntry, digest
 from nbfallback.journal.store import Store
 from nbfallback.messages import Message, Text, well_formed
+from nbfallback.providers import keys
 from nbfallback.runner.attachments import attachments
 from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.setup import Setup, require_number
@@ -51,7 +52,10 @@ def propose(
     elif not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {name!r:.60}.")
     if parent and not parent.answered:
-        raise UsageError(f"Run {parent.header.run_id!r} has no reply to follow up yet. Run it again first.")
+        raise UsageError(f"Run {parent.header.run_id!r} has no reply to follow up yet. Let it finish first.")
+    said = f"{setup.system} {prompt.text}"
+    if keys.redact_known(said) != said:
+        raise UsageError("The prompt holds an API key, which would be sent and kept in the journal. Take it out.")
     request = RequestEntry(
         prompt,
         **setup.request_fields,

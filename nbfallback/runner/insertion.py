@@ -47,6 +47,8 @@ class _Writer:
             items = [self.write(item, depth + 1) for item in value]
             ordered = sorted(items) if brackets == "{}" else items  # a set's order changes with the process
             return brackets[0] + ", ".join(ordered) + "," * (brackets == "()" and len(items) == 1) + brackets[1]
+        if isinstance(value, RunView) and value.stale:
+            self._note(f"{self._source} is a stale answer: its data has changed since.")
         if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
             text = self._table(pandas.DataFrame(value))
         else:

@@ -15,6 +15,9 @@ from nbfallback.runner.setup import Host, in_worker_thread
 from nbfallback.runner.state import Call
 from nbfallback.runner.tools import Tool
 
+under_way: set[str] = set()
+"""The idempotency keys of the sync calls that are running in this process, which may outlive a cancelled run."""
+
 
 async def invoke(
     tool: Tool[..., Any], call: Call, arguments: Json, idempotency_key: str, host: Host
@@ -27,11 +30,14 @@ async def invoke(
 
     def work() -> Any:
         try:
+            under_way.add(idempotency_key)
             value = tool.invoke(arguments, idempotency_key)
             # Encoded in the tool's own thread, where a cursor that it returns can still be read.
             return value if inspect.isawaitable(value) else encoded(value)
         except (Exception, SystemExit) as error:
             return error
+        finally:
+            under_way.discard(idempotency_key)
 
     host.emit(ToolStarted(*call.address, call.arguments))
     began = time.perf_counter()

@@ -61,7 +61,9 @@ class Ledger:
             return ledger
         with store.driver.reading() as db:
             recent = db.query("SELECT run_id FROM runs ORDER BY created_at DESC LIMIT 2000")
-        hint = did_you_mean(run_id, (other for (other,) in recent)) or " `journal.runs()` lists them."
+        hint = (
+            did_you_mean(run_id, (other for (other,) in recent)) or " `%journal runs` and `Journal().runs()` list them."
+        )
         raise UsageError(f"There is no run {run_id!r} in {store.driver.name}.{hint}")
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from nbfallback.errors import LimitError
 from nbfallback.events import RunStarted, TextDelta
 from nbfallback.journal.records import Entry, QuestionEntry
+from nbfallback.messages import Attempt
 from nbfallback.runner.calls import Caller
 from nbfallback.runner.decisions import decide, open_questions, paused
 from nbfallback.runner.identity import require_same
@@ -45,7 +46,7 @@ class Execution:
         self.ledger: Ledger | None = None
         """The run that the request turned out to be, once that is in the journal."""
         self.replayed = False
-        self.earlier_attempts = 0
+        self.earlier_attempts: tuple[Attempt, ...] = ()
         self.stale = list(parents_stale)
         self._carried: list[tuple[str, str]] = []
         """The tool and arguments of each call that was approved in a run that has now given way to a branch."""
@@ -102,7 +103,8 @@ class Execution:
         asker, caller = Asker(ledger, self.setup, self._host), Caller(ledger, self.setup, self._host)
         if state.next_action() != "pause":
             asker.check_ready()
-        recorded_steps, self.earlier_attempts = state.answered, len(state.attempts)
+        recorded_steps = state.answered
+        self.earlier_attempts = tuple(each for step in state.steps[recorded_steps:] for each in step.attempts)
         async with ledger.claimed(limits.claim_ttl):
             self.ledger = ledger
             self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pin.model if state.pin else None))

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -60,6 +60,11 @@ class Setup:
     system: str | None = None
     output: Output | None = None
     limits: Limits = field(default_factory=Limits)
+
+    def latest(self) -> "Setup":
+        """For a setup that was kept from earlier: with any tool that has since been defined anew."""
+        tools = {name: each.latest() for name, each in self.tools.items()}
+        return self if tools == self.tools else replace(self, tools=tools)
 
     @cached_property
     def request_fields(self) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Call:
     request: ToolCall
     inherited: bool = False
     intent: IntentEntry | None = None
-    began_at: float | None = None
+    tries: int = 0
     fault: str | None = None
     question: QuestionEntry | None = None
     """What the call waits for, if anything."""
@@ -77,7 +77,7 @@ class Call:
             case ResultEntry():
                 self.result, self.question, self.inherited = entry, None, record.inherited
             case IntentEntry():
-                self.intent, self.began_at, self.fault = entry, record.at, None
+                self.intent, self.tries, self.fault = entry, self.tries + 1, None
                 if entry.effect == "write":
                     self.question, self.question_key = QuestionEntry(*self.address, "doubt"), record.key
             case FaultEntry():

@@ -31,9 +31,10 @@ _PROSE = re.compile(
     rf"""
       (?<!`)(?P<ticks>`{{1,3}}+)(?!`)(?P<span>[^\n]{{1,500}}?)(?<!`)(?P=ticks)(?!`)  # a code span
     | \b(?:[fF]r?|r[fF])(?:"[^"\n]{{0,500}}+"|'[^'\n]{{0,500}}+')                    # an f-string
-    | \$\$[^$]{{1,2000}}+\$\$ | \$(?![\s{{\d])[^$\n]{{1,300}}+(?<!\s)\$(?![\w{{])    # formulas
+    | \$\$[^$]{{1,2000}}+\$\$ | \$(?![\s{{\d)/,.])[^$\n]{{1,300}}+(?<!\s)\$(?![\w{{])    # formulas
     | \\\((?:[^\\]|\\[^()]){{1,500}}+\\\) | \\\[(?:[^\\]|\\[^\[\]]){{1,2000}}+\\\]
-    | (?:\\[A-Za-z]++\*?(?:\[[^\]\n]{{0,50}}+\])?[_^]?|\^|\b[A-Za-z]_){_GROUP}(?:[_^]?{_GROUP})*+  # LaTeX arguments
+    | (?:\\(?![nt]\{{)[A-Za-z]++\*?(?:\[[^\]\n]{{0,50}}+\])?[_^]?|\^|\b[A-Za-z]_)
+      {_GROUP}(?:[_^]?{_GROUP})*+                                                    # LaTeX arguments
     | \{{\{{(?P<escaped>[^{{}}\n]{{1,500}}+)\}}\}}
     | \{{(?P<inside>[^{{}}\n]{{1,500}}+)\}}
     """,
@@ -54,7 +55,7 @@ class _Placeholder(NamedTuple):
     is_code: bool = False
     """A call or a slice: it is refused if it was meant as a placeholder, and is text if not."""
     quoted: bool = False
-    """It is all of a code span, so it stays, but the user may have meant otherwise."""
+    """It is in a code span or a formula, so it stays, but the user may have meant otherwise."""
 
 
 def _ignore(note: str) -> None:
@@ -116,6 +117,9 @@ class Template:
                 elif not fenced and found["span"] and (quoted := _QUOTED.fullmatch(found["span"])):
                     yield from (text[at : found.start()], _Placeholder(found[0], quoted[1], quoted=True))
                     at = found.end()
+                elif not (fenced or found[group] or found["span"]):  # a formula or an f-string
+                    names = [name for name in _QUOTED.findall(found[0]) if len(name) > 2]
+                    yield from (_Placeholder("", name, quoted=True) for name in names)
             yield text[at:]
 
     def _placeholder(self, inside: str, fenced: bool) -> _Placeholder | None:
@@ -149,8 +153,10 @@ def _split_fences(source: str) -> Iterator[tuple[str, bool]]:
 def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Callable[[str], None]) -> str:
     source, root = placeholder.source, placeholder.root
     if placeholder.quoted:
-        if root in variables:
+        if root in variables and source:
             note(f"{source} is in backticks, so it was sent as typed. Remove them to insert the value.")
+        elif root in variables:
+            note(f"{{{root}}} looks like part of a formula or of code, so it was sent as typed. Put a space before it.")
         return source
     if placeholder.is_code:
         if root in variables or root in ("len", "sum", "min", "max", "round", "sorted", "list", "str"):

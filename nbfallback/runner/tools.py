@@ -59,6 +59,16 @@ class Tool(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}({', '.join(self._parameters)})>"
 
+    def latest(self) -> "Tool[..., Any]":
+        """The tool as its notebook or module defines it now. One is often mended, or given an approval, mid-run."""
+        mine = inspect.unwrap(self.function)
+        if not inspect.isfunction(mine) or mine.__qualname__ != self.name:
+            return self
+        now = mine.__globals__.get(self.name)
+        if not callable(now) or inspect.unwrap(now) is mine or getattr(now, "__name__", None) != self.name:
+            return self
+        return now if isinstance(now, Tool) else Tool(now, self.effect, self.approval)
+
     def check(self, arguments: str) -> Json:
         """The model's arguments as the function's types, with defaults filled in."""
         from pydantic import ValidationError

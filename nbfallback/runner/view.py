@@ -22,7 +22,7 @@ class Visit(NamedTuple):
 
     replayed: bool = False
     stale: tuple[Call, ...] = ()
-    earlier_attempts: int = 0
+    earlier_attempts: tuple[Attempt, ...] = ()
     notice: str | None = None
 
 
@@ -61,7 +61,8 @@ class RunView:
         """The answer. It raises for a run that has none, so that nothing stands in for one."""
         answer = self.state.answer
         if answer is None or self.status != "done":
-            advice = self.notice or (self.pending[0].advice if self.pending else "Run it again to continue.")
+            usual = "Wait for it." if self.status == "running" else "Run it again to continue."
+            advice = self.notice or (self.pending[0].advice if self.pending else usual)
             raise RunUnfinishedError(f"Run {self.id!r} is {self.status}, and has no answer yet. {advice}")
         return answer.message.text
 
@@ -125,9 +126,9 @@ class RunView:
         return list(self.state.attempts)
 
     @property
-    def earlier_attempts(self) -> list[Attempt]:
-        """Those that were already in the journal when this process took the run up."""
-        return self.state.attempts[: self._visit.earlier_attempts]
+    def earlier_attempts(self) -> tuple[Attempt, ...]:
+        """The failures at which the run had stopped, when this process took it up again."""
+        return self._visit.earlier_attempts
 
     @property
     def steps(self) -> list[Step]:

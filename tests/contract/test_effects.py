@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import threading
 import uuid
 
 import pandas as pd
@@ -416,3 +417,24 @@ def test_failures_that_only_look_harmless_leave_a_write_in_doubt(journal):
     for fails in (through_an_inner_agent, in_a_lazy_result, by_cancellation_of_something_else):
         run = pause(Agent(simulate(call(fails), "done"), tools=[fails], journal=journal), run_id=fails.__name__)
         assert run.pending[0].reason == "doubt"
+
+
+@pytest.mark.anyio
+async def test_a_write_that_outlives_its_cancelled_run_cannot_be_retried_meanwhile(journal):
+    began, may_end = threading.Event(), threading.Event()
+
+    def slow():
+        began.set()
+        may_end.wait(60)
+
+    task = asyncio.create_task(
+        Agent(simulate(call(slow), "done"), tools=[slow], journal=journal).arun("go", run_id="r")
+    )
+    await asyncio.to_thread(began.wait, 60)
+    task.cancel()
+    await asyncio.wait([task])
+    try:
+        with pytest.raises(UsageError, match="still running"):
+            journal["r"].retry()
+    finally:
+        may_end.set()

@@ -93,7 +93,7 @@ def test_a_mistake_gets_the_nearest_spelling_and_writes_nothing(shell):
         "runs --model sim/bakup --journal kept.db": "Did you mean 'sim/backup'",
         "messages": "Name the run",
         "attempts --status done": "goes with `%journal runs`",
-        "runs 'open": "not closed",
+        "runs 'open": "open quote",
     }.items():
         assert message in str(shell.fail(f"%journal {line}")), line
     assert sorted(os.listdir()) == before

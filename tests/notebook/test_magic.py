@@ -106,7 +106,7 @@ def test_the_body_arrives_as_typed_and_the_line_is_not_expanded(shell):
         ("sim/ok --tools mean_price:raed", "'read'"),
         ("sim/ok --tools mean_price", "--tools mean_price:read"),
         ("sim/ok --tools send:read", "declared as 'write'"),
-        ("sim/ok --tools city", "is a str"),
+        ("sim/ok --tools city", "is of type str"),
         ("sim/ok --journal dta/runs.db", "'data'"),
         ("sim/ok --schema Lable", "'Label'"),
         ("sim/ok --each dff", "'df'"),
@@ -331,3 +331,66 @@ def test_the_manual_and_the_help_name_every_flag(shell):
     for flag in {*cell_parser()._option_string_actions, *resume_parser()._option_string_actions} - {"-h", "--help"}:
         assert flag in shown
         assert flag in MANUAL
+
+
+POST = "@tool(effect='write'{})\ndef post(to: str):\n    log.append({!r})\n    {}"
+
+
+def test_a_tool_that_is_defined_anew_is_used_by_a_retry_and_a_follow_up(shell):
+    shell.run("log = []\n" + POST.format("", "old", "raise OSError"))
+    shell.fail("%%agent sim/ok --tools post -o a\npost a@example.com")
+    shell.run(POST.format("", "mended", "pass"))
+    shell.run("%agent resume a --retry")
+    shell.run(POST.format(", approval=True", "guarded", "pass"))
+    assert "paused" in str(shell.fail("%%agent --after a\npost z@example.com"))
+    assert shell["log"] == ["old", "mended"]
+
+
+def test_a_variable_follows_a_run_that_was_finished_by_its_id(shell):
+    shell.run("log = []\n" + POST.format(", approval=True", "sent", "pass"))
+    shell.fail("%%agent sim/ok --tools post -o a\npost a@example.com")
+    shell.run(f"%agent resume {shell['a'].id} --call 0 --approve")
+    assert "post" in shell["a"].text
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [
+        ("%%agent sim/ok --journal bok\nHi", "Did you mean 'book'"),
+        ("%%agent sim/ok --system You speak French\nHi", "quotes"),
+        ("%%agent sim/ok -o a\nImprove {a}", "another name"),
+        ("%%agent sim/ok --each df.head(2)\n{n}", "Assign it"),
+        ("%%agent KEY\nHi", "API key"),
+        ("%%agent sim/ok\nMy key is {KEY}", "API key"),
+        ("%%agent sim/ok --attach URL\nHi", "can't be attached"),
+        ("%%agent sim/ok --journal 'host=db password=fake-secret-12345'\nHi", "as a URL"),
+    ],
+)
+def test_a_slip_that_would_cost_a_write_or_a_secret_is_refused(shell, monkeypatch, cell, advice):
+    monkeypatch.setenv("OPENAI_API_KEY", "fake-secret-12345")
+    shell.run("from nbfallback import Journal\nbook, a = Journal('book.db'), 'draft'")
+    shell.run("KEY, URL = 'fake-secret-12345', 'postgresql://me:fake-secret-6@db/runs'")
+    assert advice in str(shell.fail(cell))
+    assert "fake-secret" not in shell.text
+    assert ({path.name for path in Path().iterdir()} <= {".ipython"}, shell["a"]) == (True, "draft")
+
+
+def test_a_new_working_folder_is_pointed_out(shell):
+    assert "new journal" not in shell.run("%%agent sim/ok\nHi")
+    Path("data").mkdir()
+    shell.run("%cd data")
+    assert "new journal" in shell.run("%%agent sim/ok\nHi")
+
+
+def test_the_journal_magic_finds_what_a_cell_wrote_elsewhere(shell):
+    shell.run("%%agent sim/ok --journal :memory: -o a\nHi")
+    for line in ("%journal attempts --journal :memory:", "%journal attempts a"):
+        shell.run(line)
+        assert list(shell.result.run_id) == [shell["a"].id]
+
+
+def test_placeholders_near_dollars_are_filled_and_one_that_is_passed_over_is_noted(shell):
+    shell.run("city = 'Oslo'")
+    shown = shell.run("%%agent sim/echo -o a\nPrice ($) in {city}, tax ($)\\n{city} q_{city}.csv")
+    assert shell["a"].text == "Price ($) in Oslo, tax ($)\\nOslo q_{city}.csv"
+    assert "{city} looks like part of a formula" in shown

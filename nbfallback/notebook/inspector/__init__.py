@@ -8,6 +8,7 @@ from IPython.core.getipython import get_ipython
 
 from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.flags import Parser
+from nbfallback.notebook.options import split
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "summary", "outcomes")
 _OF_ALL_RUNS = ("summary", "outcomes")
+_HINTS = {"cost": " `%journal summary` has the costs.", "db": " Name a journal with --journal."}
 _FILTERS = ("status", "model", "search")
 
 
@@ -36,13 +38,7 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
     from nbfallback.history import Journal
     from nbfallback.run import Run
 
-    try:
-        words = shlex.split(line)
-    except ValueError:
-        raise UsageError(
-            "A quote on the %journal line is not closed. Close it, or put a backslash before it."
-        ) from None
-    asked = parser().parse_intermixed_args(words)
+    asked = parser().parse_intermixed_args(split(line))
     if asked.help:
         print(parser().format_help())
         return None
@@ -50,8 +46,8 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
     opened = Journal(journal) if asked.journal is None else _named(asked.journal).require()
     if run_id is not None and run_id not in opened:
         if isinstance(held := _variables().get(run_id), Run):
-            run_id = held.id
-        elif not table and (hint := did_you_mean(run_id, TABLES)):
+            run_id, opened = held.id, Journal(held) if asked.journal is None else opened
+        elif not table and (hint := _HINTS.get(run_id.rpartition(".")[2]) or did_you_mean(run_id, TABLES)):
             raise UsageError(f"There is no table or run {run_id!r}.{hint}")
     filters = {name: getattr(asked, name) for name in _FILTERS}
     if asked.model is not None and not opened.count(model=asked.model):
@@ -70,7 +66,9 @@ def _named(word: str) -> "Journal":
     from nbfallback.history import Journal
     from nbfallback.notebook.names import find_journal
 
-    return Journal(find_journal(_variables(), word))
+    shell: Any = get_ipython()
+    where = find_journal(_variables(), word)
+    return Journal(shell.magics_manager.registry["AgentMagics"].journal_at(where) if where == ":memory:" else where)
 
 
 def _variables() -> dict[str, Any]:

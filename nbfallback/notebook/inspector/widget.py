@@ -85,7 +85,8 @@ class Inspector(Panel):
         self._fork_model = make(widgets.Text, "grow", placeholder="Another model, such as sim/ok (optional)")
         self._fork = button("Fork", self.guarded(self._fork_here))
         self._other = self._control(widgets.Dropdown, "whole", self._stay, description="Compare with")
-        self._fork_bar = row(self._fork_model, self._fork, self._other)
+        self._fork_warning = html()
+        self._fork_bar = column(self._fork_warning, row(self._fork_model, self._fork, self._other))
         self._below = column(
             self._questions,
             row(self._pane_tab, self._slider, classes="bar spread ruled"),
@@ -203,6 +204,11 @@ class Inspector(Panel):
             self._slid, self._slider.max = slid, max(view.steps, 1)
             self._slider.value, self._slider.disabled = view.step, not view.steps
         self._fork.description = f"Fork: ask step {max(view.step, 1)} again"
+        writes = ", ".join(
+            dict.fromkeys(call.name for call in run.tool_calls if call.intent and call.step >= view.step)
+        )
+        warning = f"A fork from here may call {style.one_line(writes, 200)} again, and will not ask first."
+        self._fork_warning.value = style.callout(style.AMBER, warning) if writes else ""
         self._paint_questions(run)
         reveal(self._fork_bar, tab == FORK)
         panes = {TALK: views.talk, RECORDS: views.record_pane, FORK: self._compared}
