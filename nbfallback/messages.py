@@ -1,7 +1,6 @@
 """What is said to a model and what comes back: frozen values that know no provider and no storage."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -18,7 +17,7 @@ class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Base of every immutable value. Journals hold these as JSON, so field names are part of the format."""
 
 
-class Text(Value, frozen=True, tag="text"):
+class Text(Value, frozen=True, gc=False, tag="text"):
     text: str
     opaque: Json | None = None
     """Provider state, such as a signature, that goes back only to the message's `origin`."""
@@ -29,12 +28,12 @@ class Image(Value, frozen=True, tag="image"):
     data: bytes
 
 
-class Reasoning(Value, frozen=True, tag="reasoning"):
+class Reasoning(Value, frozen=True, gc=False, tag="reasoning"):
     text: str
     opaque: Json | None = None
 
 
-class ToolCall(Value, frozen=True, tag="tool_call"):
+class ToolCall(Value, frozen=True, gc=False, tag="tool_call"):
     id: str
     name: str
     arguments: str = "{}"
@@ -44,7 +43,7 @@ class ToolCall(Value, frozen=True, tag="tool_call"):
     opaque: Json | None = None
 
 
-class ToolResult(Value, frozen=True, tag="tool_result"):
+class ToolResult(Value, frozen=True, gc=False, tag="tool_result"):
     call_id: str
     name: str
     content: str
@@ -72,12 +71,12 @@ class Message(Value, frozen=True, dict=True):
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+        return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
-    @cached_property
+    @property
     def encodings(self) -> dict[Any, Any]:
         """Where a codec keeps this turn's wire form, so that a long run encodes each turn once."""
-        return {}
+        return self.__dict__
 
 
 class ToolSpec(Value, frozen=True):

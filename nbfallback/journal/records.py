@@ -32,7 +32,7 @@ class CandidateInfo(Value, frozen=True):
     settings: str
 
 
-class RequestEntry(Value, frozen=True, tag="request"):
+class RequestEntry(Value, frozen=True, gc=False, tag="request"):
     prompt: Message
     candidates: Annotated[tuple[CandidateInfo, ...], msgspec.Meta(min_length=1)]
     system: str | None = None
@@ -44,7 +44,7 @@ class RequestEntry(Value, frozen=True, tag="request"):
     """How many of the parent's records are this run's history."""
 
 
-class OriginEntry(Value, frozen=True, tag="origin"):
+class OriginEntry(Value, frozen=True, gc=False, tag="origin"):
     """The records before this one were copied from the run in the summary's `origin`."""
 
     reason: Literal["branch", "fork"]
@@ -53,31 +53,31 @@ class OriginEntry(Value, frozen=True, tag="origin"):
     """The `read` tool whose result had changed."""
 
 
-class PinEntry(Value, frozen=True, tag="pin"):
+class PinEntry(Value, frozen=True, gc=False, tag="pin"):
     model: str
     reason: Literal["won", "repinned", "inherited"] = "won"
 
 
-class AttemptEntry(Value, frozen=True, tag="attempt"):
+class AttemptEntry(Value, frozen=True, gc=False, tag="attempt"):
     step: int
     attempt: Attempt
 
 
-class ResponseEntry(Value, frozen=True, tag="response"):
+class ResponseEntry(Value, frozen=True, gc=False, tag="response"):
     step: int
     model: str
     message: Message
     finish_reason: FinishReason = "stop"
 
 
-class RepairEntry(Value, frozen=True, tag="repair"):
+class RepairEntry(Value, frozen=True, gc=False, tag="repair"):
     """The step's answer did not fit the output schema; this is what the model is told."""
 
     step: int
     text: str
 
 
-class CallEntry(Value, frozen=True):
+class CallEntry(Value, frozen=True, gc=False):
     step: int
     position: int
     name: str

@@ -14,6 +14,8 @@ from nbfallback.messages import Json, Message, Part, Reasoning, Text, ToolCall, 
 
 NO_REPLY = Message("assistant", (Text("(no reply)"),))
 UNKNOWN_OUTCOME = "This call was interrupted. Its outcome is unknown."
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_decode_object = msgspec.json.Decoder(Json).decode
 
 
 def portable_turn(turn: Message, index: int, reader: str, id_rule: str, taken: set[str]) -> Message:
@@ -28,7 +30,7 @@ def portable_turn(turn: Message, index: int, reader: str, id_rule: str, taken: s
                 salt += f":{call_id!a}"
                 call_id = blake2b(salt.encode()).hexdigest()[:9]  # nine alphanumerics fit every rule
             ids.add(call_id)
-            name = re.sub(r"[^A-Za-z0-9_-]", "_", part.name)[:64] or "unnamed"
+            name = _NOT_IN_A_NAME.sub("_", part.name)[:64] or "unnamed"
             arguments = "{}" if part.cut_off or parse_arguments(part.arguments) is None else part.arguments
             parts.append(ToolCall(call_id, name, arguments, opaque=part.opaque if own else None))
         elif own and isinstance(part, Text | Reasoning):
@@ -50,6 +52,6 @@ def paired_results(calls: Sequence[ToolCall], answer: Message | None) -> list[To
 def parse_arguments(arguments: str) -> Json | None:
     """A call's arguments, or None unless they are one whole JSON object."""
     try:
-        return msgspec.json.decode(arguments, type=Json)
+        return _decode_object(arguments)
     except (ValueError, RecursionError):
         return None
