@@ -1,6 +1,7 @@
 """The card as HTML."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from markupsafe import Markup
 
@@ -57,6 +58,7 @@ def footer(totals: Iterable[str], run_id: str, below: Markup = NOTHING) -> Marku
     return div(f"{SMALL};padding:6px 14px;border-top:{LINE}", row, below)
 
 
+@lru_cache(maxsize=32)  # a long answer's Markdown is nearly all that its replay costs
 def answer(text: str, format: str = "markdown") -> Markup:
     if not text.strip():
         return NOTHING
