@@ -32,7 +32,7 @@ names = (f"case{number}" for number in count())
 
 
 def run_server(pipe):
-    scripts = {f"words{n}": simulate(SECTION * (n // len(SECTION.split()))) for n in (2000, 20000)}
+    scripts = {f"words{n}": simulate("{prompt}\n\n" + SECTION * (n // len(SECTION.split()))) for n in (2000, 20000)}
     scripts |= {f"steps{n}": simulate(*(call("fetch", n=at) for at in range(n)), "done") for n in (10, 50, 500)}
     with serve(**scripts) as server:
         pipe.send((server.url, server.environment))

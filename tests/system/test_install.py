@@ -18,7 +18,7 @@ for cell in ["%load_ext nbfallback", "%%agent sim/429,sim/slow\\nHello", "%journ
     reply = client.execute_interactive(cell, allow_stdin=True, output_hook=shown.append, timeout=100)
     assert reply["content"]["status"] == "ok", reply["content"]
 manager.shutdown_kernel()
-bundles = [message["content"]["data"] for message in shown if message["msg_type"] == "display_data"]
+bundles = [message["content"]["data"] for message in shown if "display_data" in message["msg_type"]]
 assert sum("application/vnd.jupyter.widget-view+json" in bundle for bundle in bundles) >= 3
 assert any("sim/slow" in bundle.get("text/html", "") for bundle in bundles)
 """
