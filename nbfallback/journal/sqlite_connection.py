@@ -30,7 +30,9 @@ class SqliteConnection:
     def __init__(self, target: str, name: str) -> None:
         self._name = name
         try:
-            self._db = sqlite3.connect(target, LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True)
+            self._db = sqlite3.connect(
+                target, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
+            )
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
