@@ -104,6 +104,20 @@ async def test_cancelling_at_any_await_releases_the_claim(agent):
         assert (await agent.arun(f"go {turns}")).status == "done"
 
 
+@pytest.mark.anyio
+async def test_async_code_records_a_decision_and_resumes_on_its_own_loop():
+    loop = asyncio.get_running_loop()
+
+    @tool(effect="write", approval=True)
+    async def send():
+        return asyncio.get_running_loop() is loop
+
+    agent = Agent(simulate(call(send), "{result}"), tools=[send])
+    with pytest.raises(nbfallback.RunPausedError) as raised:
+        await agent.arun("go")
+    assert (await agent.aresume(raised.value.run.approve(resume=False))).text == "true"
+
+
 def test_an_interrupt_ends_a_retry_wait():
     with Agent("sim/429:retry_after=50").stream("go") as stream:
         assert next(event.seconds for event in stream if isinstance(event, events.RetryScheduled)) >= 50
