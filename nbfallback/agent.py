@@ -229,8 +229,7 @@ class Agent:
         """The first request that `run` would send. Nothing is sent or written."""
         ledger, _ = self._propose(prompt, None, 1, after, attach)
         asked = ledger.state.request
-        earlier = (message for turn in ledger.earlier_turns() for message in turn.messages())
-        return Request((*earlier, asked.prompt), asked.system, asked.tools, asked.output)
+        return Request(tuple(ledger.opening_messages()), asked.system, asked.tools, asked.output)
 
     @staticmethod
     def _block(execution: Execution, on_event: OnEvent | None) -> Run:

@@ -18,7 +18,7 @@ _LONGEST_ARGUMENTS = 50_000
 
 def card(run: RunView, extras: Extras) -> Markup:
     state = run.state
-    bars = lay_out(state.steps, state.pin.model if state.pin else None, run.earlier_attempts)
+    bars = lay_out(state.steps, state.pinned, run.earlier_attempts)
     text, partial = facts.body(run)
     source = "live" if extras.log else ""
     if run.replayed:

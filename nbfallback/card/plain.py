@@ -42,7 +42,7 @@ def _head(run: RunView) -> Iterator[str]:
     status, state = facts.STATUSES[run.status], run.state
     title = f"{status.symbol} {status.label} {facts.byline(run)}".strip()
     yield " · ".join([title, *(mark.label.lower() for mark in facts.marks(run))])
-    bars = timeline.lay_out(state.steps, state.pin.model if state.pin else None, run.earlier_attempts)
+    bars = timeline.lay_out(state.steps, state.pinned, run.earlier_attempts)
     width = min(max((len(bar.attempt.model) for bar in bars), default=0), 40)
     for bar in timeline.abridge(bars):
         yield f"  {bar}" if isinstance(bar, str) else _bar(bar, width)

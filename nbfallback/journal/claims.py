@@ -17,7 +17,7 @@ from nbfallback.errors import RunBusyError
 from nbfallback.journal.driver import Connection
 from nbfallback.journal.records import Header, Progress, Record
 from nbfallback.journal.rows import Stored, insert_records, insert_run
-from nbfallback.journal.store import Store
+from nbfallback.journal.store import Store, split_owner
 
 T = TypeVar("T")
 _MINE = "run_id = ? AND epoch = ? AND owner = ?"
@@ -26,7 +26,7 @@ _ADVANCE = f"""UPDATE runs SET {", ".join(f"{name} = ?" for name in Progress.__s
 
 
 def busy(stored: Stored) -> RunBusyError:
-    host, pid, _ = (stored.owner or "::").rsplit(":", 2)
+    host, pid, _ = split_owner(stored.owner or "::")
     here = (host, pid) == (socket.gethostname(), str(os.getpid()))
     who = "this very process, as by a background cell (`%agent stop`)" if here else f"process {pid} on {host}"
     return RunBusyError(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 from nbfallback.errors import UsageError, did_you_mean
 from nbfallback.journal.driver import Row
 from nbfallback.journal.records import Status
-from nbfallback.journal.store import Store
+from nbfallback.journal.store import Store, split_owner
 from nbfallback.messages import well_formed
 
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -101,7 +101,7 @@ def holders(store: Store, run_id: str | None = None) -> list[Holder]:
     live = store.live_runs(row[:3] for row in rows)
     found = []
     for run, owner, until, epoch, seq in sorted(rows):
-        host, pid, _ = owner.rsplit(":", 2) if owner else (None, None, None)
+        host, pid, _ = split_owner(owner) if owner else (None, None, None)
         found.append(Holder(run, epoch, seq, host, int(pid) if pid else None, run in live, until if owner else None))
     return found
 

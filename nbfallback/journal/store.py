@@ -42,7 +42,7 @@ class Store:
             return False
         if owner == self.owner:
             return run_id in self.held
-        host, _, token = owner.rsplit(":", 2)
+        host, _, token = split_owner(owner)
         alive = self.driver.is_alive(token, same_host=host == self._host)
         if alive is not None:
             return alive
@@ -73,6 +73,11 @@ class Store:
             f"UPDATE runs SET claim_until = {self.driver.now} + ? WHERE run_id = ? AND owner = ?",
             [(ttl, run_id, self.owner) for run_id, ttl in sorted(self.held.items())],
         )
+
+
+def split_owner(owner: str) -> list[str]:
+    """The host, process id and liveness token that make up a `Store.owner`."""
+    return owner.rsplit(":", 2)
 
 
 def locate(where: str | os.PathLike[str] | None) -> str:

@@ -108,8 +108,7 @@ def require_same(recorded: State, asked: RequestEntry) -> None:
     """A named run's candidates and endpoints may change; what its winner is sent may not."""
     then, now = _fields(recorded.request), _fields(asked)
     changed = [name for name in then if digest(then[name]) != digest(now[name])]
-    winner = recorded.pin and recorded.pin.model
-    settings = [{c.settings for c in r.candidates if c.label == winner} for r in (recorded.request, asked)]
+    settings = [{c.settings for c in r.candidates if c.label == recorded.pinned} for r in (recorded.request, asked)]
     if all(settings) and settings[0] != settings[1]:
         changed.append("settings")
     if not recorded.header.named and recorded.request.candidates != asked.candidates:

@@ -15,7 +15,7 @@ from nbfallback.journal.driver import Connection
 from nbfallback.journal.records import Entry, Header, IntentEntry, Record, Status
 from nbfallback.journal.rows import Stored
 from nbfallback.journal.store import Store
-from nbfallback.messages import well_formed
+from nbfallback.messages import Message, well_formed
 from nbfallback.runner.state import State
 
 T = TypeVar("T")
@@ -88,6 +88,10 @@ class Ledger:
             parent = Ledger.load(self.store, parent_id).state
             turns[parent_id] = state = State(parent.header, parent.records[: state.request.parent_seq])
         return list(reversed(turns.values()))
+
+    def opening_messages(self) -> list[Message]:
+        """What the first step sends: the earlier turns, then the prompt."""
+        return [*(message for turn in self.earlier_turns() for message in turn.messages()), self.state.request.prompt]
 
     def require_idle(self) -> None:
         if self.seen and self.status == "running":

@@ -107,7 +107,7 @@ class Execution:
         self.earlier_attempts = tuple(each for step in state.steps[recorded_steps:] for each in step.attempts)
         async with ledger.claimed(limits.claim_ttl):
             self.ledger = ledger
-            self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pin.model if state.pin else None))
+            self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pinned))
             while (action := state.next_action()) != "finish":
                 if action == "ask":
                     await asker.ask()

@@ -195,6 +195,10 @@ class State:
             self.output_tokens += attempt.usage.output_tokens
 
     @property
+    def pinned(self) -> str | None:
+        return self.pin.model if self.pin else None
+
+    @property
     def cost(self) -> float | None:
         return None if self.unpriced else self.known_cost
 
@@ -230,7 +234,7 @@ class State:
             status=status,
             updated_at=now,
             seq=len(self.records),
-            model=answer.model if answer else self.pin.model if self.pin else None,
+            model=answer.model if answer else self.pinned,
             text=answer.message.text if answer else None,
             error=error,
             steps=self.answered,

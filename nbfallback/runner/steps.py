@@ -46,8 +46,7 @@ class Asker:
 
     @cached_property
     def _history(self) -> list[Message]:
-        earlier = (message for turn in self._ledger.earlier_turns() for message in turn.messages())
-        return [*earlier, self._state.request.prompt]
+        return self._ledger.opening_messages()
 
     def _chain(self) -> Chain | None:
         """The candidates that may still be tried. None if the winner is not at hand."""
@@ -59,7 +58,7 @@ class Asker:
         return (chosen or listed) if pin.reason == "repinned" else (listed or chosen)
 
     def _pin_lost(self) -> RunMismatchError:
-        labels, winner = self._setup.chain.labels, self._state.pin and self._state.pin.model
+        labels, winner = self._setup.chain.labels, self._state.pinned
         return RunMismatchError(
             f"Run {self._ledger.id!r} is pinned to {winner}, which is not among its models ({', '.join(labels)}). "
             f"Choose with `run.repin({winner!r})` or `run.repin({labels[0]!r})`."

@@ -69,7 +69,7 @@ def nothing_chosen(view: Browsing) -> Markup:
 def run_head(run: Run) -> Markup:
     """How the run stands, and all its attempts: were they cut at the step, the slider would move as it is dragged."""
     state = run.state
-    bars = timeline.lay_out(state.steps, state.pin.model if state.pin else None)
+    bars = timeline.lay_out(state.steps, state.pinned)
     notes = (style.callout(note.colour, note.text) for note in facts.notes(run, facts.Extras()))
     top = header(facts.STATUSES[run.status], facts.byline(run), facts.marks(run))
     return top + timeline.timeline(bars) + NOTHING.join(notes)
