@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from nbfallback.events import *  # noqa: F403
     from nbfallback.fallback.chain import with_model_fallback as with_model_fallback
     from nbfallback.fallback.policy import is_retryable as is_retryable
-    from nbfallback.history import Journal as Journal
+    from nbfallback.journal import Journal as Journal
     from nbfallback.providers.model import Model as Model
     from nbfallback.providers.model import ModelStream as ModelStream
     from nbfallback.providers.registry import register_provider as register_provider
     from nbfallback.providers.registry import resolve_model as resolve_model
     from nbfallback.run import Run as Run
-    from nbfallback.runner.tools import tool as tool
+    from nbfallback.tools.functions import tool as tool
 
 _HOMES = {
     "agent": ["Agent"],
@@ -34,11 +34,11 @@ _HOMES = {
     "events": ["ReasoningDelta", "Restarted", "TextDelta", "ToolCallDelta"],
     "fallback.chain": ["with_model_fallback"],
     "fallback.policy": ["is_retryable"],
-    "history": ["Journal"],
+    "journal": ["Journal"],
     "providers.model": ["Model", "ModelStream"],
     "providers.registry": ["register_provider", "resolve_model"],
     "run": ["Run"],
-    "runner.tools": ["tool"],
+    "tools.functions": ["tool"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

@@ -8,27 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.blocking import block_on
+from nbfallback.errors import UsageError
 from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
-from nbfallback.history import Journal, PathLike
-from nbfallback.messages import Request, well_formed
-from nbfallback.portal import block_on
+from nbfallback.journal import Journal, PathLike
+from nbfallback.messages import Request
+from nbfallback.output import as_output
 from nbfallback.run import Run, entry_point, perform
+from nbfallback.runner.config import AgentConfig, Host, Limits, OnRepeat, ignore
 from nbfallback.runner.identity import prompt_message, propose, require_same
-from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.live import recall, recorded_chain
 from nbfallback.runner.loop import Execution
-from nbfallback.runner.output import as_output
-from nbfallback.runner.setup import Host, Limits, OnRepeat, Setup, ignore
-from nbfallback.runner.tools import toolbox
+from nbfallback.runner.recorder import RunRecorder
 from nbfallback.streams import AsyncRunStream, RunStream
+from nbfallback.text import did_you_mean, well_formed
+from nbfallback.tools.functions import toolbox
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from nbfallback.batch.engine import Batch
-    from nbfallback.batch.tally import BatchProgress
+    from nbfallback.batch.progress import BatchProgress
+    from nbfallback.batch.scheduler import Batch
 
 OnEvent = Callable[[Event], None]
 OnProgress = Callable[["BatchProgress"], None]
@@ -227,19 +228,19 @@ class Agent:
 
     def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
         """The first request that `run` would send. Nothing is sent or written."""
-        ledger, _ = self._propose(prompt, None, 1, after, attach)
-        asked = ledger.state.request
-        return Request(tuple(ledger.opening_messages()), asked.system, asked.tools, asked.output)
+        recorder, _ = self._propose(prompt, None, 1, after, attach)
+        asked = recorder.state.request
+        return Request(tuple(recorder.opening_messages()), asked.system, asked.tools, asked.output)
 
     @staticmethod
     def _block(execution: Execution, on_event: OnEvent | None) -> Run:
         return block_on(lambda task: perform(execution, Host(on_event or ignore, task.on_calling_thread)))
 
     def _batch(self, *arguments: Any) -> "Batch":
-        from nbfallback.batch.engine import Batch
+        from nbfallback.batch.scheduler import Batch
 
         self.partial = None
-        return Batch(self.journal, self._setup, *arguments)
+        return Batch(self.journal, self._config, *arguments)
 
     def _keep_partial(self, partial: "DataFrame") -> None:
         self.partial = partial
@@ -252,38 +253,38 @@ class Agent:
 
     def _propose(
         self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
-    ) -> tuple[Ledger, Setup]:
+    ) -> tuple[RunRecorder, AgentConfig]:
         message = prompt_message(prompt, attach)
         if after is None:
-            return propose(self.journal.store, self._setup, message, name=run_id, sample=sample), self._setup
+            return propose(self.journal.store, self._config, message, name=run_id, sample=sample), self._config
         parent, live = self._find(after)
         if parent.id == run_id:
             raise UsageError(f"Run {run_id!r} can't follow itself up. Give the follow-up another name.")
-        setup = self._inherit(parent, live)
-        return propose(parent.store, setup, message, name=run_id, sample=sample, parent=parent.state), setup
+        config = self._inherit(parent, live)
+        return propose(parent.store, config, message, name=run_id, sample=sample, parent=parent.state), config
 
     def _resumption(self, run: Run | str) -> Execution:
-        ledger, live = self._find(run)
-        setup = self._inherit(ledger, live).latest()
-        if live and setup.output is None:
-            setup = replace(setup, output=live.output)
-        if live and self._chain is None and setup.limits.max_cost is None:
-            setup = replace(setup, limits=replace(setup.limits, max_cost=live.limits.max_cost))
-        require_same(ledger.state, msgspec.structs.replace(ledger.state.request, **setup.request_fields))
-        return Execution(entry_point(ledger), setup)
+        recorder, live = self._find(run)
+        config = self._inherit(recorder, live).latest()
+        if live and config.output is None:
+            config = replace(config, output=live.output)
+        if live and self._chain is None and config.limits.max_cost is None:
+            config = replace(config, limits=replace(config.limits, max_cost=live.limits.max_cost))
+        require_same(recorder.state, msgspec.structs.replace(recorder.state.request, **config.request_fields))
+        return Execution(entry_point(recorder), config)
 
-    def _find(self, run: Run | str) -> tuple[Ledger, Setup | None]:
-        """A run as it is now, and the setup that it had in this process."""
+    def _find(self, run: Run | str) -> tuple[RunRecorder, AgentConfig | None]:
+        """A run as it is now, and the config that it had in this process."""
         if not isinstance(run, Run | str):
             raise UsageError(f"Give a Run or a run's id, not a {type(run).__name__}.")
         if isinstance(run, str):
             run = self.journal[run]
-            return run._ledger, run._setup
-        ledger = Ledger.load(self.journal.store if self._has_own_journal else run._ledger.store, run.id)
-        return ledger, run._setup or recall(ledger)
+            return run._recorder, run._config
+        recorder = RunRecorder.load(self.journal.store if self._has_own_journal else run._recorder.store, run.id)
+        return recorder, run._config or recall(recorder)
 
     @cached_property
-    def _setup(self) -> Setup:
+    def _config(self) -> AgentConfig:
         configured = os.environ.get("NBFALLBACK_MODEL", "").strip()
         if not (self._chain or configured):
             raise UsageError(
@@ -292,9 +293,9 @@ class Agent:
             )
         tools, undeclared = self._toolbox or ({}, ())
         chain = self._chain or as_chain(configured)
-        return Setup(chain, tools, undeclared, self._system or None, self._output, self._limits)
+        return AgentConfig(chain, tools, undeclared, self._system or None, self._output, self._limits)
 
-    def _inherit(self, source: Ledger, live: Setup | None) -> Setup:
+    def _inherit(self, source: RunRecorder, live: AgentConfig | None) -> AgentConfig:
         recorded = source.state.request
         if self._toolbox is None and live is None and recorded.tools:
             raise UsageError(
@@ -304,4 +305,4 @@ class Agent:
         tools, undeclared = self._toolbox or ((live.latest().tools, live.undeclared) if live else ({}, ()))
         chain = self._chain or (live.chain if live else recorded_chain(source))
         system = recorded.system if self._system is None else self._system or None
-        return Setup(chain, tools, undeclared, system, self._output, self._limits)
+        return AgentConfig(chain, tools, undeclared, system, self._output, self._limits)

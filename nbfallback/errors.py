@@ -12,7 +12,6 @@ NbfallbackError
 └── RunUnfinishedError  the answer of a run that has none was asked for
 """
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from nbfallback.messages import Attempt, Usage
@@ -129,10 +128,8 @@ def describe(outcome: str, http_status: int | None = None) -> str:
     return f"{http_status or ''} {words.replace('_', ' ')}".strip()
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest spelling. Empty when nothing is near."""
-    from difflib import get_close_matches
-
-    spellings = {choice.lower(): choice for choice in choices}
-    near = get_close_matches(word.lower(), spellings, n=1)
-    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
+def require_number(name: str, value: Any, least: float, whole: bool = False) -> None:
+    """Refuse an argument that is no number, or too small. NumPy's numbers count."""
+    kind, conversion = ("whole number", "__index__") if whole else ("number", "__float__")
+    if not (hasattr(value, conversion) and least <= value < 2**53):
+        raise UsageError(f"{name} is a {kind}, {least} or more, not {value!r}.")

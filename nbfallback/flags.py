@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
+from nbfallback.text import did_you_mean
 
 
 class Parser(argparse.ArgumentParser):

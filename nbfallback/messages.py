@@ -5,10 +5,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from nbfallback.text import well_formed
+
 Json = dict[str, Any]
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 """A duration, or a time since 1970. The bounds are checked when it is read from JSON."""
 FinishReason = Literal["stop", "tool_calls", "length", "filtered"]
+LONGEST_PROMPT = 20_000_000
 REPAIR_OPENING = "That does not fit the schema:"
 """How a user turn starts when it asks for an answer to be corrected, and so is no new prompt."""
 
@@ -156,11 +159,6 @@ class Response(Value, frozen=True):
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self.message.tool_calls
-
-
-def well_formed(text: str) -> str:
-    """Replace stray surrogates, which neither UTF-8 nor a database can hold."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def as_request(prompt: str | Request) -> Request:

@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from nbfallback.blocking import block_on
 from nbfallback.errors import NbfallbackError, UsageError
 from nbfallback.fallback.chain import Models, as_chain
-from nbfallback.journal.records import Decision, Entry, PinEntry
-from nbfallback.messages import well_formed
-from nbfallback.portal import block_on
 from nbfallback.providers.model import Model
 from nbfallback.runner import branches, transcript
+from nbfallback.runner.config import AgentConfig, Host, Limits
 from nbfallback.runner.decisions import CHOICES, Question, decide
-from nbfallback.runner.ledger import Ledger
 from nbfallback.runner.live import remember, repinned, revive
 from nbfallback.runner.loop import Execution, amend
-from nbfallback.runner.results import encode_result
-from nbfallback.runner.setup import Host, Limits, Setup
+from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import State
-from nbfallback.runner.view import RunView, Visit
+from nbfallback.runner.view import ReplayInfo, RunView
+from nbfallback.store.records import Decision, Entry, PinEntry
+from nbfallback.text import well_formed
+from nbfallback.values import encode_result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -35,14 +35,19 @@ class Run(RunView):
     object follows it; `resume=False` only records.
     """
 
-    def __init__(self, ledger: Ledger, visit: Visit | None = None, setup: Setup | None = None) -> None:
-        super().__init__(ledger, visit or Visit(), setup.output if setup else None)
-        self._setup = setup
+    def __init__(
+        self, recorder: RunRecorder, visit: ReplayInfo | None = None, config: AgentConfig | None = None
+    ) -> None:
+        super().__init__(recorder, visit or ReplayInfo(), config.output if config else None)
+        self._config = config
 
     @property
     def text(self) -> str:
-        if self.status != "done" and (now := Ledger.find(self._ledger.store, self.id)) and now.status == "done":
-            self._ledger, self._visit = now, Visit()  # it was finished through another object, or in the background
+        if self.status != "done" and (now := RunRecorder.find(self._recorder.store, self.id)) and now.status == "done":
+            self._recorder, self._visit = (
+                now,
+                ReplayInfo(),
+            )  # it was finished through another object, or in the background
         return super().text
 
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
@@ -71,17 +76,17 @@ class Run(RunView):
 
     def repin(self, model: str | Model, *, resume: bool = True) -> Self:
         """Move the run's later steps to another model: one of its candidates, or any other."""
-        setup = self._live_setup()
-        if setup and isinstance(model, str) and model in setup.chain.labels:
-            chain = setup.chain.only(model)
+        config = self._live_config()
+        if config and isinstance(model, str) and model in config.chain.labels:
+            chain = config.chain.only(model)
         else:
             chain = as_chain(model)
         if len(chain.labels) != 1:
             raise UsageError("A run is pinned to one model. To try several, use run.fork(model=[...]).")
         pin = PinEntry(chain.spec, "repinned")
         self._amend(lambda state: [] if state.pin and state.pin.model == pin.model else [pin])
-        repinned[self._ledger.store.token, chain.spec] = chain
-        self._setup = setup or revive(self._ledger, chain)
+        repinned[self._recorder.store.token, chain.spec] = chain
+        self._config = config or revive(self._recorder, chain)
         return self._go_on() if resume and self.status != "done" and not self.pending else self
 
     def fork(
@@ -102,18 +107,18 @@ class Run(RunView):
         if not isinstance(results, Mapping | None):
             raise UsageError("results maps a call's position or tool name to its result, as in {'weather': 'rain'}.")
         chain = None if model is None else as_chain(model)
-        source = Ledger.load(self._ledger.store, self.id)
-        ledger = branches.fork(source, step, Setup(chain).candidates if chain else None, results or {})
-        setup = self._live_setup() or revive(source, chain)
-        if setup and chain:
-            setup = replace(setup, chain=chain)
-        if setup and resume:
-            return Run(ledger, setup=setup)._go_on()
-        if setup:
-            remember(ledger.store, ledger.line, setup)
+        source = RunRecorder.load(self._recorder.store, self.id)
+        recorder = branches.fork(source, step, AgentConfig(chain).candidates if chain else None, results or {})
+        config = self._live_config() or revive(source, chain)
+        if config and chain:
+            config = replace(config, chain=chain)
+        if config and resume:
+            return Run(recorder, config=config)._go_on()
+        if config:
+            remember(recorder.store, recorder.line, config)
         advice = "Recorded. Continue it with `agent.resume(run)`, on an agent that has its models and tools."
-        forked = Run(ledger, setup=setup)._amend(lambda state: [])
-        forked._visit = Visit(notice=None if setup or forked.status == "done" else advice)
+        forked = Run(recorder, config=config)._amend(lambda state: [])
+        forked._visit = ReplayInfo(notice=None if config or forked.status == "done" else advice)
         return forked
 
     def diff(self, other: "Run") -> "DataFrame":
@@ -122,9 +127,9 @@ class Run(RunView):
             raise UsageError(f"diff takes another Run, such as journal[run_id], not a {type(other).__name__}.")
         return transcript.diff(self.state, other.state)
 
-    def _live_setup(self) -> Setup | None:
-        setup = self._setup or revive(self._ledger)
-        return setup and setup.latest()
+    def _live_config(self) -> AgentConfig | None:
+        config = self._config or revive(self._recorder)
+        return config and config.latest()
 
     def _decide(self, decision: Decision, call: Which, content: str, resume: bool) -> Self:
         questions = self._pick(decision, call)
@@ -152,16 +157,16 @@ class Run(RunView):
         raise UsageError(f"Run {self.id!r} {state}, so there is nothing to {decision}.")
 
     def _amend(self, entries: Callable[[State], list[Entry]]) -> Self:
-        ttl = self._setup.limits.claim_ttl if self._setup else Limits().claim_ttl
-        self._ledger = block_on(lambda task: amend(self._ledger, entries, ttl))
+        ttl = self._config.limits.claim_ttl if self._config else Limits().claim_ttl
+        self._recorder = block_on(lambda task: amend(self._recorder, entries, ttl))
         return self
 
     def _go_on(self) -> Self:
-        setup = self._live_setup()
-        if setup is None:
-            self._visit = Visit(notice=RUN_THE_CELL)
+        config = self._live_config()
+        if config is None:
+            self._visit = ReplayInfo(notice=RUN_THE_CELL)
             return self
-        execution = Execution(entry_point(self._ledger), setup)
+        execution = Execution(entry_point(self._recorder), config)
         try:
             block_on(lambda task: perform(execution, Host(on_calling_thread=task.on_calling_thread)))
         finally:
@@ -169,19 +174,19 @@ class Run(RunView):
         return self
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        from nbfallback.card import mimebundle
+        from nbfallback.render import mimebundle
 
         return mimebundle(self)
 
 
-def entry_point(ledger: Ledger) -> Ledger:
+def entry_point(recorder: RunRecorder) -> RunRecorder:
     """A branch is reached through its line's first run, as its cell would reach it."""
-    return (ledger.line != ledger.id and Ledger.find(ledger.store, ledger.line)) or ledger
+    return (recorder.line != recorder.id and RunRecorder.find(recorder.store, recorder.line)) or recorder
 
 
 def run_of(execution: Execution) -> Run | None:
-    visit = Visit(execution.replayed, tuple(execution.stale), execution.earlier_attempts)
-    return Run(execution.ledger, visit, execution.setup) if execution.ledger else None
+    visit = ReplayInfo(execution.replayed, tuple(execution.stale), execution.earlier_attempts)
+    return Run(execution.recorder, visit, execution.config) if execution.recorder else None
 
 
 async def perform(execution: Execution, host: Host) -> Run:

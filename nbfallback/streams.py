@@ -6,12 +6,12 @@ from typing import Self
 
 import anyio
 
+from nbfallback.blocking import Cancelled, Task
 from nbfallback.errors import RunUnfinishedError
 from nbfallback.events import Event
-from nbfallback.portal import Cancelled, Task
 from nbfallback.run import Run, perform, run_of
+from nbfallback.runner.config import Host
 from nbfallback.runner.loop import Execution
-from nbfallback.runner.setup import Host
 
 LEFT_EARLY = "The stream was left early, which interrupted its run. Run it again to continue."
 

@@ -60,16 +60,16 @@ def test_a_model_cannot_steer_a_terminal():
 def test_a_mistake_is_one_line_and_writes_nothing(capsys, words, status, advice):
     assert main(words.split()) == status
     out, err = capsys.readouterr()
-    assert (out, err.count("\n"), os.listdir()) == ("", 1, [])
+    assert out == ""
+    assert err.count("\n") == 1
+    assert os.listdir() == []
     assert advice in err
 
 
-def test_a_slip_in_a_journals_name_starts_no_new_one(capsys):
-    words = ["run", "hi", "-m", "sim/ok", "--journal"]
-    assert [main([*words, name]) for name in ("class1.db", "class2.db", "clas1.db")] == [0, 0, 2]
-    assert "Did you mean 'class1.db'" in capsys.readouterr().err
-    Path("clas1.db").touch(exist_ok=False)
-    assert main([*words, "clas1.db"]) == 0
+def test_journals_may_have_similar_names():
+    for name in ("class1.db", "clas1.db"):
+        assert main(["run", "hi", "-m", "sim/ok", "--journal", name]) == 0
+        assert Path(name).exists()
 
 
 def test_the_journal_commands(capsys):
@@ -86,7 +86,8 @@ def test_the_journal_commands(capsys):
     say("export all.jsonl")
     assert say("delete one") == "one\ntwo\n"
     assert len(say("prune --older-than 0s").split()) == 1
-    assert (say("runs --json"), len(say("runs").splitlines())) == ("", 1)
+    assert say("runs --json") == ""
+    assert len(say("runs").splitlines()) == 1
     say("import all.jsonl all.jsonl")
     assert [json.loads(line)["text"] for line in say("runs --json").splitlines()] == ["first", "second", None]
     assert int(say("size")) > 0
@@ -110,5 +111,6 @@ def test_workshop_never_overwrites(capsys):
     first.write_text("my edits")
     second.unlink()
     assert main(["workshop", "my course"]) == 0
-    assert (first.read_text(), second.exists()) == ("my edits", True)
+    assert first.read_text() == "my edits"
+    assert second.exists() is True
     assert f"{first.name}: kept" in capsys.readouterr().out

@@ -59,7 +59,8 @@ def test_a_wrong_winner_fails_the_comparison(course):
 
     result = nbval(course, NOTEBOOKS[0])
     assert "1 failed, 1 passed" in result.stdout
-    assert "mismatch 'text/html'" in result.stdout and "sim/429" in result.stdout
+    assert "mismatch 'text/html'" in result.stdout
+    assert "sim/429" in result.stdout
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -74,7 +75,8 @@ def test_a_saved_lesson_is_whole_and_tells_nothing_of_the_machine(name):
         assert set(cell.metadata) <= {"collapsed", "jupyter"}  # no timings, and no tag that excuses it from nbval
         assert "NBVAL" not in cell.source
         for output in cell.outputs:
-            assert output.output_type != "error" and output.get("name") != "stderr"
+            assert output.output_type != "error"
+            assert output.get("name") != "stderr"
             assert not any("widget" in mime for mime in output.get("data", ()))
             assert not re.search(r"127\.0\.0\.1|process \d+ on |[\s>'\"(](/[\w.-]+){2}|[A-Z]:\\\\", str(output))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nbfallback.errors import LimitError
 from nbfallback.messages import Attempt
-from nbfallback.runner.steps import unknown_price
+from nbfallback.runner.model_step import unknown_price
 
 
 @dataclass

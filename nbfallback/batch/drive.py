@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from anyio.lowlevel import checkpoint
 
-from nbfallback.batch.engine import Batch
-from nbfallback.batch.tally import BatchProgress
-from nbfallback.portal import Task
+from nbfallback.batch.progress import BatchProgress
+from nbfallback.batch.scheduler import Batch
+from nbfallback.blocking import Task
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from nbfallback.errors import JournalError, ModelError, NbfallbackError, RunPausedError, UsageError
 from nbfallback.run import Run
-from nbfallback.runner.results import describe_exception
 from nbfallback.runner.view import EARLY_ENDINGS
+from nbfallback.values import describe_exception
 
 RowStatus = Literal["done", "failed", "paused", "interrupted", "pending"]
 _STALE = "Stale: a read now gives another result. This run has written, so it was not asked again."

@@ -13,8 +13,8 @@ from nbfallback.batch.outcome import Outcome
 from nbfallback.batch.rows import Rows
 from nbfallback.batch.shift import Terms
 from nbfallback.errors import UsageError
-from nbfallback.journal.store import Store
 from nbfallback.runner.identity import prompt_message, unnamed_id
+from nbfallback.store.store import Store
 
 CHUNK = 500
 _SUMMARIES = """SELECT runs.run_id, status, updated_at, runs.cost, model, text, simulated, steps, last.outcome
@@ -42,7 +42,7 @@ class Job:
 class Plan:
     def __init__(self, store: Store, rows: Rows, terms: Terms, budget: Budget) -> None:
         self._store, self._rows, self._terms, self._budget = store, rows, terms, budget
-        effects = {tool.effect for tool in terms.setup.tools.values()}
+        effects = {tool.effect for tool in terms.config.tools.values()}
         self._reads, self._writes = "read" in effects, bool(effects - {"read"})
         self._by_id: dict[str, Job] = {}
         self._copies: Counter[str] = Counter()
@@ -59,16 +59,16 @@ class Plan:
             raise UsageError(f"No row has a prompt. In the first: {self.job_of_row[0].outcome.error}")
 
     def _job(self, position: int) -> Job:
-        setup, sample = self._terms.setup, self._terms.sample
+        config, sample = self._terms.config, self._terms.sample
         try:
             message = prompt_message(self._rows.prompt(position))
         except UsageError as error:
             self.job_of_row.append(Job(position, outcome=Outcome("failed", error=str(error))))
             return self.job_of_row[-1]
-        run_id, duplicate = unnamed_id(setup, message, sample, 0), 0
+        run_id, duplicate = unnamed_id(config, message, sample, 0), 0
         if self._writes and run_id in self._by_id:
             self._copies[run_id] = duplicate = self._copies[run_id] + 1
-            run_id = unnamed_id(setup, message, sample, duplicate)
+            run_id = unnamed_id(config, message, sample, duplicate)
         if job := self._by_id.get(run_id):
             job.rows += 1
         else:

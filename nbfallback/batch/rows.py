@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nbfallback.errors import UsageError
-from nbfallback.runner.template import Template
+from nbfallback.prompts import Template
 
 _BRACED = re.compile(r"(?<!\{)\{([^{}\n]{1,200})\}")
 

@@ -15,15 +15,15 @@ from anyio.lowlevel import checkpoint
 
 from nbfallback.batch.budget import Budget
 from nbfallback.batch.outcome import Outcome, answered, hits_every_row, stopped
-from nbfallback.batch.weather import Weather
 from nbfallback.errors import LimitError, RunBusyError
 from nbfallback.events import Event, Pinned, RetryScheduled, RunStarted
-from nbfallback.journal.store import Store
+from nbfallback.fallback.health import CircuitBreaker
 from nbfallback.messages import Attempt
 from nbfallback.run import perform, run_of
+from nbfallback.runner.config import AgentConfig, Crew, Host, OnRepeat
 from nbfallback.runner.identity import prompt_message, propose
 from nbfallback.runner.loop import Execution
-from nbfallback.runner.setup import Crew, Host, OnRepeat, Setup
+from nbfallback.store.store import Store
 
 _jitter = random.SystemRandom()
 
@@ -31,7 +31,7 @@ _jitter = random.SystemRandom()
 class Terms(NamedTuple):
     """What holds for every row."""
 
-    setup: Setup
+    config: AgentConfig
     batch: str
     sample: int
     on_repeat: OnRepeat
@@ -48,8 +48,8 @@ class Order(NamedTuple):
 class Shift:
     def __init__(self, store: Store, terms: Terms) -> None:
         self.store, self.terms = store, terms
-        self.weather = Weather(terms.setup.chain.labels)
-        self.budget = Budget(terms.setup.limits.max_cost)
+        self.weather = CircuitBreaker(terms.config.chain.labels)
+        self.budget = Budget(terms.config.limits.max_cost)
         self.halted = False
         self.fault: Exception | None = None
         """The first error that would hit every row."""
@@ -83,17 +83,17 @@ class Shift:
             self._hands.discard(hand)
 
     async def _carry_out(self, order: Order, hand: "Hand") -> Outcome:
-        setup, batch, sample, *_ = self.terms
+        config, batch, sample, *_ = self.terms
         message = prompt_message(order.prompt)
-        proposed = propose(self.store, setup, message, sample=sample, batch=batch, duplicate=order.duplicate)
-        execution = Execution(proposed, setup)
+        proposed = propose(self.store, config, message, sample=sample, batch=batch, duplicate=order.duplicate)
+        execution = Execution(proposed, config)
         try:
             return answered(await perform(execution, Host(hand.hear, crew=hand)))
         except RunBusyError:
             raise
         except Exception as error:
             if isinstance(error, LimitError):
-                if fault := error if setup.limits.forbids_live_work else self.budget.refusal():
+                if fault := error if config.limits.forbids_live_work else self.budget.refusal():
                     self.halt(fault)
             elif hits_every_row(error):
                 self.halt(error)

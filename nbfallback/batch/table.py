@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import pandas as pd
 
 from nbfallback.batch.plan import Job
-from nbfallback.journal.tables import frame
-from nbfallback.runner.output import Output
+from nbfallback.output import Output
+from nbfallback.store.tables import frame
 
 BOOKKEEPING = ("model", "status", "error", "cost", "run_id")
 _DTYPES = {bool: "boolean", int: "Int64", float: "float64", str: pd.Index([""]).dtype}

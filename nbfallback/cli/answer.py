@@ -8,11 +8,10 @@ from nbfallback.agent import Agent
 from nbfallback.cli.terminal import note, write
 from nbfallback.errors import UsageError, describe
 from nbfallback.fallback.chain import with_model_fallback
-from nbfallback.journal.files import refuse_slip
+from nbfallback.messages import LONGEST_PROMPT
 from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.model import Model
 from nbfallback.run import Run
-from nbfallback.runner.identity import LONGEST_PROMPT
 from nbfallback.runner.view import EARLY_ENDINGS
 
 _SETTINGS = ("max_tokens", "temperature", "reasoning_effort")
@@ -32,7 +31,7 @@ def run(arguments: Namespace) -> None:
     agent = Agent(
         _model(arguments),
         system=arguments.system,
-        journal=arguments.journal and refuse_slip(arguments.journal),
+        journal=arguments.journal,
         retries=arguments.retries,
         max_cost=arguments.max_cost,
         replay_only=arguments.replay_only,

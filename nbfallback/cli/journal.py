@@ -6,8 +6,7 @@ from argparse import Namespace
 import msgspec
 
 from nbfallback.cli.terminal import note, write
-from nbfallback.history import Journal
-from nbfallback.journal.files import refuse_slip
+from nbfallback.journal import Journal
 
 
 def _open(arguments: Namespace) -> Journal:
@@ -35,7 +34,7 @@ def show(arguments: Namespace) -> None:
             line = {"key": f"{run.id}:{record.key}", "at": record.at, "entry": record.entry}
             write(f"{json.dumps(msgspec.to_builtins(line))}\n")
     else:
-        from nbfallback.card import mimebundle
+        from nbfallback.render import mimebundle
 
         write(f"> {run.prompt:.2000}\n\n{mimebundle(run)['text/plain']}\n")
 
@@ -46,7 +45,7 @@ def export(arguments: Namespace) -> None:
 
 
 def import_(arguments: Namespace) -> None:
-    journal = Journal(arguments.journal and refuse_slip(arguments.journal))
+    journal = Journal(arguments.journal)
     for file in arguments.files:
         note(f"{file}: {journal.import_(file)}")
 

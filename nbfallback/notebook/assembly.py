@@ -12,13 +12,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbfallback.agent import Agent
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.fallback.chain import Chain, as_chain, with_model_fallback
 from nbfallback.notebook.magics import AgentMagics
 from nbfallback.notebook.names import Namespace, find_journal, find_tools, look_up, names_of
 from nbfallback.notebook.options import SETTINGS, Options, listed
 from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.model import Model
+from nbfallback.text import did_you_mean
 
 _LIMITS = ("retries", "max_steps", "max_cost", "replay_only")
 _FOR_EACH_SPEC = ("timeout", "idle_timeout", *SETTINGS)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from nbfallback.batch.tally import BatchProgress
-from nbfallback.card import style
-from nbfallback.card.facts import REPLAYED, SIMULATED, STATUSES, Mark, Note
-from nbfallback.card.html import footer, header
-from nbfallback.card.style import AMBER, BLUE, GREEN, GREY, LINE, MONO, MUTED, NOTHING, RED, SMALL, VIOLET, div, span
+from nbfallback.batch.progress import BatchProgress
+from nbfallback.render import style
+from nbfallback.render.facts import REPLAYED, SIMULATED, STATUSES, Mark, Note
+from nbfallback.render.html import footer, header
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, LINE, MONO, MUTED, NOTHING, RED, SMALL, VIOLET, div, span
 
 if TYPE_CHECKING:
     from pandas import DataFrame

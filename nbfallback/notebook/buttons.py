@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nbfallback.card import style
-from nbfallback.card.conversation import signature
-from nbfallback.card.facts import MOST_QUESTIONS
 from nbfallback.errors import NbfallbackError, UsageError
 from nbfallback.notebook.widgets import box, button, html, panel
+from nbfallback.render import style
+from nbfallback.render.conversation import signature
+from nbfallback.render.facts import MOST_QUESTIONS
 from nbfallback.run import Run
 from nbfallback.runner.decisions import Question
 

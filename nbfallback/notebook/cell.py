@@ -4,8 +4,6 @@ import re
 from typing import Any
 
 from nbfallback.agent import Agent
-from nbfallback.card import Extras
-from nbfallback.card.style import count
 from nbfallback.errors import UsageError
 from nbfallback.notebook.assembly import assemble, journal_for
 from nbfallback.notebook.magics import AgentMagics
@@ -14,8 +12,10 @@ from nbfallback.notebook.options import Options, cell_parser, parse, split
 from nbfallback.notebook.outlet import Outlet
 from nbfallback.notebook.showing import Showing
 from nbfallback.notebook.widgets import Slot
+from nbfallback.prompts import Template
+from nbfallback.render import Extras
+from nbfallback.render.style import count
 from nbfallback.run import Run
-from nbfallback.runner.template import Template
 
 _REQUESTS = {
     "json": "\n\nReply with JSON only.",
@@ -107,7 +107,7 @@ def _run_rows(agent: Agent, namespace: Namespace, options: Options, body: str, r
 
 
 def _show_request(agent: Agent, prompt: str, extras: Extras, after: Run | None = None, attach: Any = ()) -> None:
-    from nbfallback.card.request import mimebundle
+    from nbfallback.render.request import mimebundle
 
     models = agent.model.labels if agent.model else [after.model] if after and after.model else []
     Slot(mimebundle(agent.preview(prompt, after=after, attach=attach), models, extras.notes))

@@ -7,11 +7,12 @@ from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.notebook.magics import AgentMagics
 from nbfallback.notebook.options import cell_parser, listed, parse, resume_parser, split
 from nbfallback.notebook.outlet import Outlet
 from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers
+from nbfallback.text import did_you_mean
 
 COMMANDS = ("models", "alias", "login", "resume", "stop", "playground", "help")
 
@@ -98,10 +99,10 @@ def _login(words: list[str]) -> None:
 
 
 def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
-    from nbfallback.card import Extras
     from nbfallback.notebook.assembly import assemble, journal_for
     from nbfallback.notebook.names import find_run
     from nbfallback.notebook.showing import Showing
+    from nbfallback.render import Extras
 
     if {"-h", "--help"} & set(words):
         return print(resume_parser().format_help())

@@ -8,7 +8,7 @@ from functools import partial
 
 def shorten(error: BaseException, message: str) -> None:
     """Have IPython show this message in place of a traceback."""
-    from nbfallback.card.style import clip
+    from nbfallback.render.style import clip
 
     lines = [f"\x1b[31m{type(error).__name__}\x1b[0m: {clip(message, 2000)}"]
     vars(error).setdefault("_render_traceback_", partial(list, lines))

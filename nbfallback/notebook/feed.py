@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbfallback import events
-from nbfallback.card import style
-from nbfallback.card.timeline import RUNNING, Bar, lay_out
 from nbfallback.messages import Attempt
+from nbfallback.render import style
+from nbfallback.render.timeline import RUNNING, Bar, lay_out
 from nbfallback.runner.state import Step
 
 _DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolCallDelta)

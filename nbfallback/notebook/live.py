@@ -6,14 +6,14 @@ from typing import Any
 
 from markupsafe import Markup
 
-from nbfallback.card import style
-from nbfallback.card.conversation import tool_call
-from nbfallback.card.facts import SIMULATED, Mark
-from nbfallback.card.html import footer, header
-from nbfallback.card.markdown import markdown, settled_length
-from nbfallback.card.timeline import timeline
 from nbfallback.notebook.feed import Activity, Feed
 from nbfallback.notebook.widgets import box, button, close, html, panel
+from nbfallback.render import style
+from nbfallback.render.conversation import tool_call
+from nbfallback.render.facts import SIMULATED, Mark
+from nbfallback.render.html import footer, header
+from nbfallback.render.markdown import markdown, settled_length
+from nbfallback.render.timeline import timeline
 
 SLOW_SECONDS = 0.25
 """Between paints of what only ticks: the bars, the clock and the folds."""

@@ -131,7 +131,7 @@ class AgentMagics(Magics):
 
     def notes_on(self, journal: Any) -> list[str]:
         """The default journal is in the working folder, so `%cd` leaves it behind."""
-        from nbfallback.journal.files import DEFAULT_FOLDER
+        from nbfallback.store.files import DEFAULT_FOLDER
 
         last, self._default = self._default, journal.name if DEFAULT_FOLDER in journal.name else self._default
         if last in (None, self._default) or self.journal or journal.exists():
@@ -143,7 +143,7 @@ class AgentMagics(Magics):
 
     @cached_property
     def _memory(self) -> Any:
-        from nbfallback.history import Journal
+        from nbfallback.journal import Journal
 
         return Journal(":memory:")
 

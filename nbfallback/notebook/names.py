@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbfallback.errors import UsageError, did_you_mean
-from nbfallback.history import Journal
-from nbfallback.journal.files import refuse_slip
+from nbfallback.errors import UsageError
+from nbfallback.journal import Journal
 from nbfallback.notebook.outlet import NoRun
 from nbfallback.run import Run
-from nbfallback.runner.tools import Tool
+from nbfallback.text import did_you_mean
+from nbfallback.tools.functions import Tool
 
 Namespace = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ def find_journal(namespace: Namespace, where: str) -> Any:
         hint = did_you_mean(where, [":memory:", *names_of(namespace, lambda value: isinstance(value, Journal))])
         advice = hint or f" Run the cell that defines it, or give a file's name, such as {where}.db."
         raise UsageError(f"There is no journal or variable for one named {where!r}.{advice}")
-    return refuse_slip(where)
+    return where
 
 
 def find_attachments(namespace: Namespace, names: list[str]) -> list[Any]:

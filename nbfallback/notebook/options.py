@@ -8,9 +8,10 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.flags import Parser
 from nbfallback.notebook.magics import FORMATS
+from nbfallback.text import did_you_mean
 
 Options = argparse.Namespace
 SETTINGS = ("temperature", "max_tokens", "top_p", "stop", "seed", "reasoning_effort", "extra_body")

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from nbfallback.card.style import one_line
 from nbfallback.notebook.feed import Feed
 from nbfallback.notebook.threads import in_thread
 from nbfallback.notebook.widgets import Slot
+from nbfallback.render.style import one_line
 
 FRAME_SECONDS = 0.04
 """JupyterLab drops messages past 1,000 a second, so deltas are never sent one by one."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 from IPython.display import display
 
 from nbfallback.agent import Agent
-from nbfallback.batch.tally import BatchProgress
-from nbfallback.card.style import count
+from nbfallback.batch.progress import BatchProgress
 from nbfallback.errors import RunPausedError
 from nbfallback.notebook import batch_card
 from nbfallback.notebook.widgets import Slot, close, html, panel, shows_widgets
-from nbfallback.runner.setup import OnRepeat
+from nbfallback.render.style import count
+from nbfallback.runner.config import OnRepeat
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -11,7 +11,6 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from nbfallback.agent import Agent
-from nbfallback.card import Extras, mimebundle, notice
 from nbfallback.errors import NbfallbackError, RunPausedError
 from nbfallback.events import Event, RunStarted
 from nbfallback.notebook.failures import shorten
@@ -20,6 +19,7 @@ from nbfallback.notebook.outlet import NoRun, Outlet
 from nbfallback.notebook.painter import Painter
 from nbfallback.notebook.threads import in_thread
 from nbfallback.notebook.widgets import HIDE_LOST_WIDGET, HIDE_PAUSE_ERROR, Slot, close, note_cell, shows_widgets
+from nbfallback.render import Extras, mimebundle, notice
 from nbfallback.run import Run
 from nbfallback.streams import RunStream
 

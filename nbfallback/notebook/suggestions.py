@@ -7,7 +7,7 @@ from typing import Any
 
 from nbfallback.agent import Agent
 from nbfallback.errors import NbfallbackError
-from nbfallback.history import Journal
+from nbfallback.journal import Journal
 from nbfallback.notebook.assembly import is_model
 from nbfallback.notebook.commands import COMMANDS
 from nbfallback.notebook.magics import AgentMagics
@@ -15,9 +15,9 @@ from nbfallback.notebook.names import Namespace, find_journal, names_of
 from nbfallback.notebook.options import cell_parser, resume_parser
 from nbfallback.providers.registry import list_providers
 from nbfallback.run import Run
-from nbfallback.runner.tools import EFFECTS, Tool
 from nbfallback.simulator.faults import FAULT_NAMES
 from nbfallback.simulator.model import NAMES
+from nbfallback.tools.functions import EFFECTS, Tool
 
 Offers = dict[str, str]
 """Each text, and what kind of thing it names."""

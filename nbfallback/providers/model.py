@@ -15,7 +15,7 @@ from typing import Protocol, Self, runtime_checkable
 
 from nbfallback.errors import ModelError
 from nbfallback.events import ModelEvent
-from nbfallback.messages import Json, Request, Response
+from nbfallback.messages import Json, Request, Response, Usage
 
 Reply = AsyncGenerator[ModelEvent | Response, None]
 """Deltas, then one `Response`."""
@@ -76,6 +76,34 @@ class ModelStream:
         return self._outcome
 
 
+class WrapperModel:
+    """A model that passes everything on to another. Subclass it and override `stream` to log or change requests."""
+
+    def __init__(self, wrapped: Model) -> None:
+        self.wrapped = wrapped
+
+    @property
+    def spec(self) -> str:
+        return self.wrapped.spec
+
+    @property
+    def identity(self) -> Json:
+        return dict(getattr(self.wrapped, "identity", {}))
+
+    @property
+    def simulated(self) -> bool:
+        return is_simulated(self.wrapped)
+
+    def check_ready(self) -> None:
+        check_ready(self.wrapped)
+
+    def price(self, usage: Usage) -> float | None:
+        return price_of(self.wrapped, usage)
+
+    def stream(self, request: str | Request, /) -> AbstractAsyncContextManager[Stream]:
+        return self.wrapped.stream(request)
+
+
 def identity_of(model: Model) -> Json:
     return {"spec": model.spec, **getattr(model, "identity", {})}
 
@@ -87,3 +115,8 @@ def check_ready(model: Model) -> None:
 
 def is_simulated(model: Model) -> bool:
     return bool(getattr(model, "simulated", False))
+
+
+def price_of(model: Model, usage: Usage) -> float | None:
+    price = getattr(model, "price", None)
+    return price(usage) if price else None

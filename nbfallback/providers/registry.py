@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, get_args
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.messages import Json, Value
 from nbfallback.providers import keys
 from nbfallback.providers.model import Model
 from nbfallback.providers.presets import MODEL_FAMILIES, PRESETS, Preset, Protocol
+from nbfallback.text import did_you_mean
 
 Factory = Callable[..., Model]
 

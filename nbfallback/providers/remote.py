@@ -13,7 +13,7 @@ import anyio
 import msgspec
 
 from nbfallback.errors import ModelError
-from nbfallback.messages import Json, Request, Response, Usage, as_request, well_formed
+from nbfallback.messages import Json, Request, Response, Usage, as_request
 from nbfallback.providers import keys
 from nbfallback.providers.endpoint import Endpoint
 from nbfallback.providers.failures import failure_of_reply
@@ -23,6 +23,7 @@ from nbfallback.providers.prices import FREE, listed_cost, read_prices
 from nbfallback.providers.settings import read_settings
 from nbfallback.providers.wire.reader import Reader
 from nbfallback.providers.wire.writer import Writer
+from nbfallback.text import well_formed
 
 MAX_MESSAGE = 1000
 TRAILER_SECONDS = 5.0

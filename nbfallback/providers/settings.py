@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.messages import Json, Value
+from nbfallback.text import did_you_mean
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 V = TypeVar("V", bound=Value)

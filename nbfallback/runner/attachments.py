@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nbfallback.errors import UsageError
-from nbfallback.journal.files import nearest
 from nbfallback.messages import Image, Text
+from nbfallback.text import nearest_file
 
 LARGEST_ATTACHMENT = 20 * 2**20
 _IMAGE_TYPES = {
@@ -60,7 +60,7 @@ def _from_file(path: Path) -> Text | Image:
         with path.open("rb") as file:
             data = file.read(LARGEST_ATTACHMENT + 1)
     except OSError as error:
-        hint = nearest(path) if isinstance(error, FileNotFoundError) else ""
+        hint = nearest_file(path) if isinstance(error, FileNotFoundError) else ""
         raise UsageError(f"{path} can't be attached: {error.strerror}.{hint}") from None
     except ValueError as error:
         raise UsageError(f"{str(path)!r} can't be attached: {error}.") from None

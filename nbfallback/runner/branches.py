@@ -6,8 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nbfallback.errors import UsageError, did_you_mean
-from nbfallback.journal.records import (
+from nbfallback.errors import UsageError, require_number
+from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.state import Step
+from nbfallback.store.records import (
     CallEntry,
     CandidateInfo,
     DecisionEntry,
@@ -20,18 +22,16 @@ from nbfallback.journal.records import (
     ResultEntry,
     digest,
 )
-from nbfallback.runner.ledger import Ledger
-from nbfallback.runner.results import encode_result
-from nbfallback.runner.setup import require_number
-from nbfallback.runner.state import Step
+from nbfallback.text import did_you_mean
+from nbfallback.values import encode_result
 
 
-def branch(source: Ledger, fresh: ResultEntry) -> Ledger:
+def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
     """The run that `source` would have been, had this `read` given the fresh result. It may exist already."""
     step, position = fresh.step, fresh.position
     response = source.state.steps[step - 1].response
     run_id = digest(source.id, response, position, fresh.outcome, fresh.content)
-    if found := Ledger.find(source.store, run_id):
+    if found := RunRecorder.find(source.store, run_id):
         return found
 
     def keep(entry: Any) -> bool:
@@ -39,15 +39,15 @@ def branch(source: Ledger, fresh: ResultEntry) -> Ledger:
             return entry.position < position or (entry.position == position and not isinstance(entry, ResultEntry))
         return isinstance(entry, PinEntry) or entry.step <= step
 
-    ledger = _copy(source, source.state.request, keep, run_id=run_id)
-    ledger.add(OriginEntry("branch", step, fresh.name))
-    ledger.add(fresh)
-    return ledger
+    recorder = _copy(source, source.state.request, keep, run_id=run_id)
+    recorder.add(OriginEntry("branch", step, fresh.name))
+    recorder.add(fresh)
+    return recorder
 
 
 def fork(
-    source: Ledger, step: int, candidates: tuple[CandidateInfo, ...] | None, results: Mapping[int | str, Any]
-) -> Ledger:
+    source: RunRecorder, step: int, candidates: tuple[CandidateInfo, ...] | None, results: Mapping[int | str, Any]
+) -> RunRecorder:
     """Ask `step` again or, given results, keep its response and replace those. It may exist already."""
     state = source.state
     require_number("step", step, 1, whole=True)
@@ -67,15 +67,15 @@ def fork(
     if step > 1 and any(call.result is None for call in state.steps[step - 2].calls):
         raise UsageError(f"Step {step - 1} of run {source.id!r} has unfinished calls. Fork from that step.")
     run_id = digest(source.id, "fork", step, candidates, sorted(replaced.items()))
-    if found := Ledger.find(source.store, run_id):
+    if found := RunRecorder.find(source.store, run_id):
         return found
     request = replace(state.request, candidates=candidates or state.request.candidates)
     # Like a named run, a fork is asked for: it is never rechecked, and may repeat a write.
-    ledger = _copy(source, request, keep, run_id=run_id, line=run_id, named=1, batch=None)
-    ledger.add(OriginEntry("fork", step))
+    recorder = _copy(source, request, keep, run_id=run_id, line=run_id, named=1, batch=None)
+    recorder.add(OriginEntry("fork", step))
     for position, content in sorted(replaced.items()):
-        ledger.add(ResultEntry(*state.steps[step - 1].calls[position].address, content, "supplied"))
-    return ledger
+        recorder.add(ResultEntry(*state.steps[step - 1].calls[position].address, content, "supplied"))
+    return recorder
 
 
 def _position(step: Step, call: int | str) -> int:
@@ -87,9 +87,9 @@ def _position(step: Step, call: int | str) -> int:
     raise UsageError(f"{call!r} does not pick one call of step {step.number} (its calls: {listing}).{hint}")
 
 
-def _copy(source: Ledger, request: RequestEntry, keep: Callable[[Entry], bool], **changes: Any) -> Ledger:
+def _copy(source: RunRecorder, request: RequestEntry, keep: Callable[[Entry], bool], **changes: Any) -> RunRecorder:
     header = replace(source.state.header, origin=source.id, created_at=time.time(), **changes)
-    ledger, steps = Ledger.new(source.store, header, request), source.state.steps
+    recorder, steps = RunRecorder.new(source.store, header, request), source.state.steps
     for record in source.state.records[1:]:
         entry = record.entry
         # A go-ahead that has not been used is for one run alone.
@@ -97,5 +97,5 @@ def _copy(source: Ledger, request: RequestEntry, keep: Callable[[Entry], bool], 
             isinstance(entry, QuestionEntry | DecisionEntry) and not steps[entry.step - 1].calls[entry.position].result
         )
         if not (unused or isinstance(entry, OriginEntry)) and keep(entry):
-            ledger.state.add(entry, record.at, inherited=True)
-    return ledger
+            recorder.state.add(entry, record.at, inherited=True)
+    return recorder

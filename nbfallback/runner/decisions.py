@@ -4,9 +4,9 @@ import time
 from typing import NamedTuple
 
 from nbfallback.errors import RunPausedError, UsageError
-from nbfallback.journal.records import Decision, DecisionEntry, Entry, Reason, ResultEntry
 from nbfallback.runner.invoke import under_way
 from nbfallback.runner.state import Call, State
+from nbfallback.store.records import Decision, DecisionEntry, Entry, Reason, ResultEntry
 
 CHOICES: dict[Reason, tuple[Decision, ...]] = {
     "approval": ("approve", "deny"),

@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from nbfallback.errors import RunMismatchError, UsageError
-from nbfallback.journal.records import Header, PinEntry, RequestEntry, digest
-from nbfallback.journal.store import Store
-from nbfallback.messages import Message, Text, well_formed
+from nbfallback.errors import RunMismatchError, UsageError, require_number
+from nbfallback.messages import LONGEST_PROMPT, Message, Text
 from nbfallback.providers import keys
 from nbfallback.runner.attachments import attachments
-from nbfallback.runner.ledger import Ledger
-from nbfallback.runner.setup import Setup, require_number
+from nbfallback.runner.config import AgentConfig
+from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import State
+from nbfallback.store.records import Header, PinEntry, RequestEntry, digest
+from nbfallback.store.store import Store
+from nbfallback.text import well_formed
 
-LONGEST_PROMPT = 20_000_000
 LONGEST_NAME = 200
 PROMPT_PREVIEW = 300
 
@@ -36,7 +36,7 @@ def prompt_message(prompt: str, attach: Iterable[Any] = ()) -> Message:
 
 def propose(
     store: Store,
-    setup: Setup,
+    config: AgentConfig,
     prompt: Message,
     *,
     name: str | None = None,
@@ -44,26 +44,26 @@ def propose(
     parent: State | None = None,
     batch: str | None = None,
     duplicate: int = 0,
-) -> Ledger:
+) -> RunRecorder:
     """The run that this request would be if it is new. `duplicate` tells equal rows of a batch apart."""
     require_number("sample", sample, 1, whole=True)
     if name is None:
-        require_effects(setup)
+        require_effects(config)
     elif not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {name!r:.60}.")
     if parent and not parent.answered:
         raise UsageError(f"Run {parent.header.run_id!r} has no reply to follow up yet. Let it finish first.")
-    said = f"{setup.system} {prompt.text}"
+    said = f"{config.system} {prompt.text}"
     if keys.redact_known(said) != said:
         raise UsageError("The prompt holds an API key, which would be sent and kept in the journal. Take it out.")
     request = RequestEntry(
         prompt,
-        **setup.request_fields,
+        **config.request_fields,
         sample=int(sample),
         parent_digest=digest(parent.header.run_id, parent.steps[parent.answered - 1].messages()) if parent else None,
         parent_seq=len(parent.records) if parent else 0,
     )
-    run_id = name or unnamed_id(setup, prompt, request.sample, duplicate, request.parent_digest)
+    run_id = name or unnamed_id(config, prompt, request.sample, duplicate, request.parent_digest)
     header = Header(
         run_id=run_id,
         line=run_id,
@@ -74,18 +74,20 @@ def propose(
         parent=parent.header.run_id if parent else None,
         batch=batch,
     )
-    ledger = Ledger.new(store, header, request)
-    if parent and parent.pin and [info.label for info in parent.request.candidates] == list(setup.chain.labels):
-        ledger.add(PinEntry(parent.pin.model, "inherited"))
-    return ledger
+    recorder = RunRecorder.new(store, header, request)
+    if parent and parent.pin and [info.label for info in parent.request.candidates] == list(config.chain.labels):
+        recorder.add(PinEntry(parent.pin.model, "inherited"))
+    return recorder
 
 
-def unnamed_id(setup: Setup, prompt: Message, sample: int, duplicate: int, parent_digest: str | None = None) -> str:
-    return digest(setup.digest, prompt.parts, parent_digest, sample, duplicate)
+def unnamed_id(
+    config: AgentConfig, prompt: Message, sample: int, duplicate: int, parent_digest: str | None = None
+) -> str:
+    return digest(config.digest, prompt.parts, parent_digest, sample, duplicate)
 
 
-def require_effects(setup: Setup) -> None:
-    for name in setup.undeclared:
+def require_effects(config: AgentConfig) -> None:
+    for name in config.undeclared:
         raise UsageError(
             f'Say what {name} does: put @tool(effect="read") above it, or "idempotent" or "write" if it has effects.\n'
             f"In a cell, the short form is --tools {name}:read"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbfallback.errors import UsageError
-from nbfallback.runner.identity import LONGEST_PROMPT as LONGEST
+from nbfallback.messages import LONGEST_PROMPT as LONGEST
 from nbfallback.runner.view import RunView
 
 __all__ = ["LONGEST", "as_text"]

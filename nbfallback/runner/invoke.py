@@ -8,12 +8,12 @@ from typing import Any
 
 from nbfallback.errors import ToolError
 from nbfallback.events import ToolStarted
-from nbfallback.journal.records import ResultEntry
 from nbfallback.messages import Json
-from nbfallback.runner.results import describe_exception, encode_result
-from nbfallback.runner.setup import Host, in_worker_thread
+from nbfallback.runner.config import Host, in_worker_thread
 from nbfallback.runner.state import Call
-from nbfallback.runner.tools import Tool
+from nbfallback.store.records import ResultEntry
+from nbfallback.tools.functions import Tool
+from nbfallback.values import describe_exception, encode_result
 
 under_way: set[str] = set()
 """The idempotency keys of the sync calls that are running in this process, which may outlive a cancelled run."""

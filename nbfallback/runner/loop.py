@@ -7,25 +7,25 @@ from collections.abc import Callable, Sequence
 
 from nbfallback.errors import LimitError
 from nbfallback.events import RunStarted, TextDelta
-from nbfallback.journal.records import Entry, QuestionEntry
 from nbfallback.messages import Attempt
-from nbfallback.runner.calls import Caller
+from nbfallback.runner.config import AgentConfig, Host
 from nbfallback.runner.decisions import decide, open_questions, paused
 from nbfallback.runner.identity import require_same
-from nbfallback.runner.ledger import Ledger, OvertakenError
 from nbfallback.runner.live import remember
+from nbfallback.runner.model_step import ModelStep
 from nbfallback.runner.recheck import Rechecker
-from nbfallback.runner.setup import Host, Setup
+from nbfallback.runner.recorder import OvertakenError, RunRecorder
 from nbfallback.runner.state import Call, State
-from nbfallback.runner.steps import Asker
+from nbfallback.runner.tool_step import ToolStep
+from nbfallback.store.records import Entry, QuestionEntry
 
 CLAIM_TRIES = 8
 
 
-async def amend(ledger: Ledger, entries: Callable[[State], list[Entry]], ttl: float) -> Ledger:
+async def amend(recorder: RunRecorder, entries: Callable[[State], list[Entry]], ttl: float) -> RunRecorder:
     """Add to a run, or save a new one, without taking a step. `entries` sees the run as it is now."""
     for tries_left in reversed(range(CLAIM_TRIES)):
-        current = Ledger.find(ledger.store, ledger.id) or ledger.anew()
+        current = RunRecorder.find(recorder.store, recorder.id) or recorder.anew()
         added = entries(current.state)
         if current.seen and not added:
             break
@@ -40,10 +40,10 @@ async def amend(ledger: Ledger, entries: Callable[[State], list[Entry]], ttl: fl
 
 
 class Execution:
-    def __init__(self, proposed: Ledger, setup: Setup, parents_stale: Sequence[Call] = ()) -> None:
-        self._proposed, self.setup = proposed, setup
+    def __init__(self, proposed: RunRecorder, config: AgentConfig, parents_stale: Sequence[Call] = ()) -> None:
+        self._proposed, self.config = proposed, config
         self._host: Host
-        self.ledger: Ledger | None = None
+        self.recorder: RunRecorder | None = None
         """The run that the request turned out to be, once that is in the journal."""
         self.replayed = False
         self.earlier_attempts: tuple[Attempt, ...] = ()
@@ -53,61 +53,61 @@ class Execution:
 
     async def run(self, host: Host) -> None:
         self._host = host
-        rechecker = Rechecker(self.setup, self._host)
+        rechecker = Rechecker(self.config, self._host)
         for tries_left in reversed(range(CLAIM_TRIES)):
             try:
                 return await self._run(rechecker)
             except OvertakenError:
-                self.ledger = None
+                self.recorder = None
                 if not tries_left:
                     raise
 
     async def _run(self, rechecker: Rechecker) -> None:
         proposed = self._proposed
-        ledger = Ledger.find(proposed.store, proposed.id)
-        if ledger and ledger.state.request != proposed.state.request:
-            require_same(ledger.state, proposed.state.request)
-        remember(proposed.store, self._host.crew.batch or (ledger or proposed).line, self.setup)
-        if ledger is None:
+        recorder = RunRecorder.find(proposed.store, proposed.id)
+        if recorder and recorder.state.request != proposed.state.request:
+            require_same(recorder.state, proposed.state.request)
+        remember(proposed.store, self._host.crew.batch or (recorder or proposed).line, self.config)
+        if recorder is None:
             return await self._advance(proposed.anew())
-        self.ledger = ledger
-        ledger.require_idle()
-        if not ledger.state.header.named:
-            self.ledger = None  # until its reads are checked, its answer may be an old one
-            ledger, stale = await rechecker.follow(ledger)
+        self.recorder = recorder
+        recorder.require_idle()
+        if not recorder.state.header.named:
+            self.recorder = None  # until its reads are checked, its answer may be an old one
+            recorder, stale = await rechecker.follow(recorder)
             self.stale += stale
-            while rechecker.left and not self.setup.limits.forbids_live_work:
+            while rechecker.left and not self.config.limits.forbids_live_work:
                 await self._take_approvals(rechecker.left.pop())
-        state = ledger.state
-        self.ledger = ledger if ledger.seen else None
+        state = recorder.state
+        self.recorder = recorder if recorder.seen else None
         may_have_answers = self._carried or self._host.crew.on_repeat != "ask"
         if answer := state.answer:
             self.replayed = True
-            self._host.emit(RunStarted(ledger.id, state.answered, True, answer.model))
+            self._host.emit(RunStarted(recorder.id, state.answered, True, answer.model))
             if text := answer.message.text:
                 self._host.emit(TextDelta(text))
-        elif state.next_action() == "pause" and ledger.status == "paused" and not may_have_answers:
+        elif state.next_action() == "pause" and recorder.status == "paused" and not may_have_answers:
             raise paused(state)
         else:
-            await self._advance(ledger)
+            await self._advance(recorder)
 
-    async def _advance(self, ledger: Ledger) -> None:
-        state, limits = ledger.state, self.setup.limits
+    async def _advance(self, recorder: RunRecorder) -> None:
+        state, limits = recorder.state, self.config.limits
         if limits.forbids_live_work:
-            why = "is unfinished" if ledger.seen else "is not in the journal"
-            cause = f"{state.origin.tool} now gives another result" if state.origin and not ledger.seen else None
+            why = "is unfinished" if recorder.seen else "is not in the journal"
+            cause = f"{state.origin.tool} now gives another result" if state.origin and not recorder.seen else None
             raise LimitError(
                 f"Replay-only mode calls no model, and {cause or f'this request {why}'}. "
                 "Undo the change, import a journal that has the run, or turn replay-only off."
             )
-        asker, caller = Asker(ledger, self.setup, self._host), Caller(ledger, self.setup, self._host)
+        asker, caller = ModelStep(recorder, self.config, self._host), ToolStep(recorder, self.config, self._host)
         if state.next_action() != "pause":
             asker.check_ready()
         recorded_steps = state.answered
         self.earlier_attempts = tuple(each for step in state.steps[recorded_steps:] for each in step.attempts)
-        async with ledger.claimed(limits.claim_ttl):
-            self.ledger = ledger
-            self._host.emit(RunStarted(ledger.id, recorded_steps, False, state.pinned))
+        async with recorder.claimed(limits.claim_ttl):
+            self.recorder = recorder
+            self._host.emit(RunStarted(recorder.id, recorded_steps, False, state.pinned))
             while (action := state.next_action()) != "finish":
                 if action == "ask":
                     await asker.ask()
@@ -115,11 +115,11 @@ class Execution:
                     await self._host.crew.before_tools()
                     await caller.call_all()
                 elif answers := self._standing_answers(state):
-                    await ledger.save(*answers)
+                    await recorder.save(*answers)
                 else:
                     raise paused(state)
 
-    async def _take_approvals(self, left: Ledger) -> None:
+    async def _take_approvals(self, left: RunRecorder) -> None:
         """An unused approval moves to the branch, for the same call only. Left behind, it could fire much later."""
         taken: list[Call] = []
 
@@ -128,7 +128,7 @@ class Execution:
             return [QuestionEntry(*call.address, "approval") for call in taken]
 
         if ask_again(left.state):
-            await amend(left, ask_again, self.setup.limits.claim_ttl)
+            await amend(left, ask_again, self.config.limits.claim_ttl)
             self._carried += [(call.name, call.arguments) for call in taken]
 
     def _standing_answers(self, state: State) -> list[Entry]:
@@ -140,6 +140,6 @@ class Execution:
                 self._carried.remove(call)
                 entries += decide(state, question, "approve")
             elif question.reason == "repeat" and for_all != "ask" and for_all in question.choices:
-                needs_approval = for_all == "approve" and self.setup.tools[question.tool].approval
+                needs_approval = for_all == "approve" and self.config.tools[question.tool].approval
                 entries += [] if needs_approval else decide(state, question, for_all)
         return entries

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from nbfallback.journal.records import (
+from nbfallback.messages import Attempt, Message, Text, ToolCall, ToolResult
+from nbfallback.store.records import (
     AttemptEntry,
     CallEntry,
     DecisionEntry,
@@ -31,7 +32,6 @@ from nbfallback.journal.records import (
     Status,
     key_stem,
 )
-from nbfallback.messages import Attempt, Message, Text, ToolCall, ToolResult
 
 Action = Literal["ask", "call", "pause", "finish"]
 UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Do not assume that it failed."

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
-from nbfallback.journal.tables import frame
 from nbfallback.messages import Image, Part, Reasoning, Text, ToolCall
-from nbfallback.runner.ledger import Ledger
+from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import State
+from nbfallback.store.tables import frame
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -54,10 +54,10 @@ def _system(state: State) -> list[Line]:
     return [Line(state.header.run_id, 0, "system", "text", None, system)] if system else []
 
 
-def messages(ledger: Ledger) -> "DataFrame":
+def messages(recorder: RunRecorder) -> "DataFrame":
     """The whole conversation, a follow-up's earlier turns included."""
-    turns = [*ledger.earlier_turns(), ledger.state]
-    return frame(Line._fields, [*_system(ledger.state), *(line for turn in turns for line in _lines(turn))])
+    turns = [*recorder.earlier_turns(), recorder.state]
+    return frame(Line._fields, [*_system(recorder.state), *(line for turn in turns for line in _lines(turn))])
 
 
 def diff(this: State, other: State) -> "DataFrame":

@@ -4,12 +4,12 @@ import json
 from typing import Any, NamedTuple
 
 from nbfallback.errors import ModelError, RunUnfinishedError
-from nbfallback.journal.records import Status
 from nbfallback.messages import Attempt, FinishReason, Usage
+from nbfallback.output import Output, unfenced
 from nbfallback.runner.decisions import Question, open_questions
-from nbfallback.runner.ledger import Ledger
-from nbfallback.runner.output import Output, unfenced
+from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
+from nbfallback.store.records import Status
 
 EARLY_ENDINGS = {
     "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
@@ -17,7 +17,7 @@ EARLY_ENDINGS = {
 }
 
 
-class Visit(NamedTuple):
+class ReplayInfo(NamedTuple):
     """How this process came by the run. None of it is in the journal."""
 
     replayed: bool = False
@@ -27,25 +27,25 @@ class Visit(NamedTuple):
 
 
 class RunView:
-    def __init__(self, ledger: Ledger, visit: Visit, output: Output | None = None) -> None:
-        self._ledger, self._visit, self._output = ledger, visit, output
+    def __init__(self, recorder: RunRecorder, visit: ReplayInfo, output: Output | None = None) -> None:
+        self._recorder, self._visit, self._output = recorder, visit, output
 
     @property
     def state(self) -> State:
-        return self._ledger.state
+        return self._recorder.state
 
     @property
     def id(self) -> str:
-        return self._ledger.id
+        return self._recorder.id
 
     @property
     def status(self) -> Status:
         """`done`, `paused`, `failed`, `interrupted` or `running`."""
-        return self._ledger.status
+        return self._recorder.status
 
     @property
     def error(self) -> str | None:
-        return self._ledger.error
+        return self._recorder.error
 
     @property
     def notice(self) -> str | None:

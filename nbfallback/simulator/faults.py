@@ -12,10 +12,11 @@ from typing import Any
 
 import msgspec
 
-from nbfallback.errors import ErrorKind, ModelError, UsageError, did_you_mean
+from nbfallback.errors import ErrorKind, ModelError, UsageError
 from nbfallback.messages import Request, Value
 from nbfallback.providers.failures import kind_of_status
 from nbfallback.simulator.options import number, split_options
+from nbfallback.text import did_you_mean
 
 FAULT_OPTIONS = ("times", "rate", "after", "retry_after")
 PATIENCE = 2.0

@@ -11,7 +11,7 @@ import anyio
 import msgspec
 from anyio.lowlevel import checkpoint
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.events import TextDelta
 from nbfallback.messages import (
     FinishReason,
@@ -29,6 +29,7 @@ from nbfallback.simulator.faults import FAULT_NAMES, FAULT_OPTIONS, Fault, Tries
 from nbfallback.simulator.options import number, split_options
 from nbfallback.simulator.script import Script, Scripted, think
 from nbfallback.simulator.speech import Delta, compose, usage_of
+from nbfallback.text import did_you_mean
 
 KEPT_REQUESTS = 100
 _GLANCE = 0.02

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
+from nbfallback.text import did_you_mean
 
 _MOST = {"rate": 1.0}
 _WHOLE = ("times", "after")

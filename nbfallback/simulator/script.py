@@ -16,10 +16,11 @@ import msgspec
 from msgspec.structs import replace
 
 from nbfallback.errors import UsageError
-from nbfallback.messages import Json, Reasoning, Request, Text, ToolCall, Value, well_formed
+from nbfallback.messages import Json, Reasoning, Request, Text, ToolCall, Value
 from nbfallback.simulator.conversation import Conversation
 from nbfallback.simulator.faults import Fault
 from nbfallback.simulator.improvise import improvise
+from nbfallback.text import well_formed
 
 Said = Text | Reasoning | ToolCall
 Scripted = str | Json | Said | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None

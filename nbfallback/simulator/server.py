@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
-from nbfallback.errors import ModelError, UsageError, did_you_mean
+from nbfallback.errors import ModelError, UsageError
 from nbfallback.providers.failures import kind_of_status
 from nbfallback.providers.model import Model
 from nbfallback.providers.registry import resolve_model
@@ -22,6 +22,7 @@ from nbfallback.simulator.exchange import ROUTES, Exchange, Logged, send_error, 
 from nbfallback.simulator.faults import Fault
 from nbfallback.simulator.model import NAMES, SimulatedModel, from_spec
 from nbfallback.simulator.speakers.base import Speaker
+from nbfallback.text import did_you_mean
 
 KEPT_LOG = 100_000
 _LONGEST_NAME = 256

@@ -12,7 +12,8 @@ def test_replace_changes_only_what_it_is_given():
     agent = Agent(["sim/429", "sim/ok"], system="Be brief.", journal=":memory:")
     run = agent.run("Hi", on_event=None)
     copy = agent.replace(max_cost=1)
-    assert copy.model.labels == ("sim/429", "sim/ok") and copy.run("Hi").replayed
+    assert copy.model.labels == ("sim/429", "sim/ok")
+    assert copy.run("Hi").replayed
     assert copy.replace(system=None).run("Hi").id != run.id
     with pytest.raises(UsageError, match="Say what plain does"):
         agent.replace(tools=[plain]).replace(retries=0).run("Hi")

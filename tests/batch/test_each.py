@@ -35,7 +35,8 @@ def test_the_card_counts_rows_and_shares_and_a_rerun_replays(kernel):
         "  sim/echo 100% · 20 rows",
     ]
     second = kernel.run(source)
-    assert "0 done · 20 replayed" in second.text and "no request sent" in second.html
+    assert "0 done · 20 replayed" in second.text
+    assert "no request sent" in second.html
     assert not kernel.widgets
 
 
@@ -45,14 +46,17 @@ def test_the_card_is_the_same_in_every_execution_but_for_its_marked_time(kernel)
         for name in "ab"
     ]
     first, second = (re.sub(r'<span class="nbf-t">[^<]*</span>', "", repr(cell.outputs)) for cell in cells)
-    assert first == second and "rows failed, such as" in cells[0].text
+    assert first == second
+    assert "rows failed, such as" in cells[0].text
     assert not any(message["msg_type"] == "comm_open" for message in cells[0].messages)
 
 
 def test_text_from_rows_and_models_stays_text(kernel):
     kernel.run("odd = pd.DataFrame({'x': ['<script>1</script>', '']}, index=['<b>', '<i>'])")
     html = kernel.run("%%agent sim/echo --each odd\n{x}").html
-    assert "&lt;script&gt;" in html and "&lt;i&gt;" in html and not re.search("<(script|b|i)>", html)
+    assert "&lt;script&gt;" in html
+    assert "&lt;i&gt;" in html
+    assert not re.search("<(script|b|i)>", html)
 
 
 @pytest.mark.parametrize(("frame", "rows"), [("df[:0]", 0), ("df.set_index([df.n // 9, df.n % 2])", 20)])
@@ -64,12 +68,14 @@ def test_an_empty_frame_and_a_repeated_index_have_a_card(kernel, frame, rows):
 def test_the_widget_also_follows_a_batch_in_plain_python(kernel):
     kernel.run("from nbfallback import Agent\nfrom nbfallback.notebook.progress import ProgressWidget")
     cell = kernel.run("with ProgressWidget() as w: Agent('sim/ok:latency=0.2').map(df, '{n}', on_progress=w)")
-    assert "of 20 rows answered" in str(cell.messages) and not kernel.widgets
+    assert "of 20 rows answered" in str(cell.messages)
+    assert not kernel.widgets
 
 
 def test_a_stop_fails_the_cell_briefly_and_sets_the_variable(kernel):
     cell = kernel.run("%%agent sim/401 --each df --jobs 1 -o out\n{n}", fails=True)
-    assert cell.text.startswith("✕ Stopped") and "key refused" in cell.traceback
+    assert cell.text.startswith("✕ Stopped")
+    assert "key refused" in cell.traceback
     assert len(cell.traceback.splitlines()) < 5
     assert kernel.value("out['status'].tolist()") == ["failed"] + ["pending"] * 19
 
@@ -79,7 +85,8 @@ def test_paused_rows_fail_the_cell_until_one_flag_decides_for_all(kernel):
     kernel.run("m = simulate(call(send, to='ann'), 'sent')")
     kernel.run("%%agent m --each df --tools send\nMail {n}")
     cell = kernel.run("%%agent m --each df --tools send -o out\nPlease mail {n}", fails=True)
-    assert "20 paused rows" in cell.traceback and "--on-repeat" in cell.text
+    assert "20 paused rows" in cell.traceback
+    assert "--on-repeat" in cell.text
     kernel.run("%%agent m --each df --tools send --on-repeat reuse -o out\nPlease mail {n}")
     assert kernel.value("(set(out['status']), len(sent))") == ({"done"}, 20)
 
@@ -93,6 +100,7 @@ def test_an_interrupt_leaves_the_rows_so_far_in_the_variable(kernel, interrupts,
         kernel.until(lambda: "Interrupt again" in kernel.live)
         server.set("m", "ok") if interrupts == 1 else kernel.interrupt()
         kernel.finish(cell)
-    assert cell.error["ename"] == "KeyboardInterrupt" and cell.text.startswith("■ Interrupted")
+    assert cell.error["ename"] == "KeyboardInterrupt"
+    assert cell.text.startswith("■ Interrupted")
     assert kernel.value("out['status'].tolist()") == [status] * 3 + ["pending"] * 17
     assert not kernel.widgets

@@ -23,10 +23,12 @@ def test_a_rows_failure_is_its_error_and_is_tried_again_next_time(fault):
     model = failing(faults)
     result = Agent(model, retries=0).map(numbers(4), "{n}")
     assert result["status"].tolist() == ["done", "done", "failed", "done"]
-    assert pd.isna(result["text"][2]) and "sim/scripted failed" in result["error"][2]
+    assert pd.isna(result["text"][2])
+    assert "sim/scripted failed" in result["error"][2]
     faults.clear()
     again = Agent(model, retries=0).map(numbers(4), "{n}")
-    assert again["text"].tolist() == list("0123") and again["run_id"].equals(result["run_id"])
+    assert again["text"].tolist() == list("0123")
+    assert again["run_id"].equals(result["run_id"])
     assert model.request_count == 5
 
 
@@ -36,14 +38,16 @@ def test_max_steps_is_a_rows_own_limit():
 
     model = simulate(lambda request: call(look) if request.messages[0].text == "0" else "ok")
     result = Agent(model, tools=[look], max_steps=2).map(numbers(3), "{n}", jobs=1)
-    assert result["status"].tolist() == ["failed", "done", "done"] and "max_steps" in result["error"][0]
+    assert result["status"].tolist() == ["failed", "done", "done"]
+    assert "max_steps" in result["error"][0]
 
 
 @pytest.mark.parametrize("ending", ["length", "filtered"])
 def test_a_cut_or_filtered_answer_shows_its_reason_also_on_replay(ending):
     for _ in range(2):
         [row] = Agent(f"sim/{ending}").map(numbers(1), "{n}").itertuples()
-        assert row.status == "done" and ("cut short" if ending == "length" else "filter") in row.error
+        assert row.status == "done"
+        assert ("cut short" if ending == "length" else "filter") in row.error
 
 
 @pytest.mark.parametrize(("fault", "kind"), [(401, "auth"), (404, "not_found"), ("quota", "quota")])
@@ -54,12 +58,14 @@ def test_a_fault_that_would_hit_every_row_stops_the_batch_and_keeps_what_is_done
     model.set(fault)
     with pytest.raises(ModelError) as raised:
         agent.map(numbers(200), "{n}", jobs=4)
-    assert raised.value.kind == kind and model.request_count <= 3 + 4
+    assert raised.value.kind == kind
+    assert model.request_count <= 3 + 4
     assert raised.value.partial is agent.partial
     assert agent.partial["text"].dropna().tolist() == ["197", "198", "199"]
     assert (agent.partial["status"][4:-3] == "pending").all()
     model.set("ok")
-    assert set(agent.map(numbers(200), "{n}")["status"]) == {"done"} and agent.partial is None
+    assert set(agent.map(numbers(200), "{n}")["status"]) == {"done"}
+    assert agent.partial is None
 
 
 def test_a_missing_key_stops_the_batch_before_any_request():
@@ -68,7 +74,8 @@ def test_a_missing_key_stops_the_batch_before_any_request():
         agent = Agent([server.model("ok"), keyless])
         with pytest.raises(ModelError, match="NO_SUCH_API_KEY is not set"):
             agent.map(numbers(50), "{n}")
-        assert server.request_count() == 0 and agent.journal.runs().empty
+        assert server.request_count() == 0
+        assert agent.journal.runs().empty
 
 
 def test_a_journal_that_goes_away_stops_the_batch(tmp_path):
@@ -149,7 +156,8 @@ def test_an_unknown_price_is_missing_and_max_cost_says_so():
         assert server.request_count() == 0
         seen = []
         result = Agent(server.model("ok")).map(numbers(3), "{n}", on_progress=seen.append)
-    assert result["cost"].isna().all() and seen[-1].cost is None
+    assert result["cost"].isna().all()
+    assert seen[-1].cost is None
 
 
 @pytest.mark.anyio

@@ -38,7 +38,8 @@ def test_the_result_lies_on_the_frames_index(index):
     pd.testing.assert_frame_equal(frame, before)
     assert list(result.columns) == COLUMNS
     assert result["text"].tolist() == ["n=3", "n=1", "n=2"]
-    assert set(result["status"]) == {"done"} and set(result["model"]) == {"sim/echo"}
+    assert set(result["status"]) == {"done"}
+    assert set(result["model"]) == {"sim/echo"}
     assert result["error"].isna().all()
 
 
@@ -99,7 +100,8 @@ def test_numbers_read_as_they_were_entered():
 def test_an_empty_frame_gives_the_usual_columns(frame):
     agent = Agent("sim/echo")
     empty = agent.map(frame, "{n}")
-    assert empty.empty and not agent.journal.exists()
+    assert empty.empty
+    assert not agent.journal.exists()
     pd.testing.assert_series_equal(empty.dtypes, agent.map(pd.DataFrame({"n": [1]}), "{n}").dtypes)
 
 
@@ -111,7 +113,8 @@ def test_sorting_filtering_and_appending_pay_only_for_new_rows(echo):
     second = Agent(echo).map(changed, "n={n}")
     assert second["text"].tolist() == ["n=9", "n=7", "n=5", "n=3", "n=1", "n=(missing)", "n=10"]
     assert echo.request_count == 12
-    assert Agent(echo).run("n=4").id == first["run_id"][4] and echo.request_count == 12
+    assert Agent(echo).run("n=4").id == first["run_id"][4]
+    assert echo.request_count == 12
     Agent(echo).map(frame, "n={n}", sample=2)
     assert echo.request_count == 22
 
@@ -125,7 +128,8 @@ def test_equal_rows_are_paid_and_costed_once(echo):
         assert result["text"].tolist() == frame["word"].tolist()
         assert result["cost"].sum() == pytest.approx(agent.journal.runs()["cost"].sum()) == seen[-1].cost
         assert seen[-1].done + seen[-1].replayed == 800
-    assert echo.request_count == 2 and result["cost"].sum() > 0
+    assert echo.request_count == 2
+    assert result["cost"].sum() > 0
 
 
 @pytest.mark.parametrize("effect", ["write", "idempotent"])
@@ -145,7 +149,8 @@ def test_with_tools_that_write_equal_rows_are_separate_runs(effect):
 def test_a_row_with_no_prompt_fails_alone():
     result = Agent("sim/echo").map(pd.DataFrame({"d": [{"k": "a"}, {}, {"k": ""}]}), '{d["k"]}')
     assert result["status"].tolist() == ["done", "failed", "failed"]
-    assert "KeyError" in result["error"][1] and "empty" in result["error"][2]
+    assert "KeyError" in result["error"][1]
+    assert "empty" in result["error"][2]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +177,8 @@ def test_a_mistake_is_refused_before_anything_is_sent_or_written(echo, template,
     with pytest.raises(UsageError) as raised:
         agent.map(frame, template, **options)
     assert complaint in str(raised.value)
-    assert echo.request_count == 0 and not agent.journal.exists()
+    assert echo.request_count == 0
+    assert not agent.journal.exists()
 
 
 def test_other_mistakes_are_refused_too(echo):

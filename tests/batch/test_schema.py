@@ -99,4 +99,5 @@ def test_a_validator_that_now_rejects_a_recorded_answer_fails_that_row(exception
     assert agent.map(FRAME, "{word}")["city"].tolist() == ["good", "bad"]
     banned.add("bad")
     result = agent.map(FRAME, "{word}")
-    assert result["status"].tolist() == ["done", "failed"] and pd.isna(result["city"].iloc[1])
+    assert result["status"].tolist() == ["done", "failed"]
+    assert pd.isna(result["city"].iloc[1])

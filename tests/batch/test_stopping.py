@@ -80,7 +80,8 @@ def test_an_interrupt_does_not_sit_out_a_retry_wait(server, tmp_path):
         wait_until(server.request_count)
         worker.signal(signal.SIGINT)
         worker.process.join(45)
-        assert worker.process.exitcode == 0 and statuses(worker)[0] == "interrupted"
+        assert worker.process.exitcode == 0
+        assert statuses(worker)[0] == "interrupted"
     assert server.request_count() <= 4
 
 
@@ -97,7 +98,8 @@ def test_an_interrupt_starts_no_write_and_leaves_none_in_doubt(tmp_path, during)
             assert statuses(worker) == ("interrupted", {"interrupted": 4, "pending": 2})
         assert len(marks("sent")) == (4 if during == "write" else 0)
         assert statuses(Worker(work, server.url, tmp_path, 6, True)) == ("finished", {"done": 6})
-        assert sorted(marks("sent")) == list("012345") and server.request_count() == 12
+        assert sorted(marks("sent")) == list("012345")
+        assert server.request_count() == 12
 
 
 def test_a_replay_can_be_interrupted():
@@ -112,7 +114,8 @@ def test_a_replay_can_be_interrupted():
 
     with pytest.raises(KeyboardInterrupt):
         agent.map(frame, "{n}", on_progress=on_progress)
-    assert agent.partial["status"].unique().tolist() == ["done", "pending"] and len(agent.partial) == 2000
+    assert agent.partial["status"].unique().tolist() == ["done", "pending"]
+    assert len(agent.partial) == 2000
 
 
 @pytest.mark.parametrize("fate", ["finishes", "is killed"])
@@ -133,7 +136,8 @@ def test_two_batches_at_once_share_the_rows_between_them():
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda _: Agent(model).map(numbers(100), "{n}"), range(2))
     pd.testing.assert_frame_equal(first, second)
-    assert model.request_count == 100 and set(first["status"]) == {"done"}
+    assert model.request_count == 100
+    assert set(first["status"]) == {"done"}
 
 
 def test_a_batch_outlives_an_outage_and_three_kills(tmp_path):

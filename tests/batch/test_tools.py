@@ -33,7 +33,8 @@ def test_only_rows_whose_reads_changed_are_asked_again():
     ages["bob"] = 20
     for _ in range(2):
         second = Agent(model, tools=[age]).map(PEOPLE, "{name}")
-        assert second["text"].tolist() == ["1", "20", "3"] and model.request_count == 7
+        assert second["text"].tolist() == ["1", "20", "3"]
+        assert model.request_count == 7
     assert (first["run_id"] == second["run_id"]).tolist() == [True, False, True]
 
 
@@ -51,7 +52,8 @@ def test_a_row_that_wrote_and_whose_read_changed_says_that_it_is_stale():
     agent = Agent(simulate(call(look), call(pay), "paid"), tools=[look, pay])
     assert agent.map(PEOPLE, "{name}")["error"].isna().all()
     balance[0] = 0
-    assert agent.map(PEOPLE, "{name}")["error"].str.startswith("Stale").all() and len(paid) == 3
+    assert agent.map(PEOPLE, "{name}")["error"].str.startswith("Stale").all()
+    assert len(paid) == 3
 
 
 def test_an_answer_given_after_a_read_raised_says_so_until_the_tool_works():
@@ -84,7 +86,8 @@ def test_rows_of_one_batch_may_repeat_each_others_writes_also_when_added_later()
     sent = []
     frame = pd.DataFrame({"n": range(4), "name": "ann"})
     mailer(sent).map(frame[:2], "{n} {name}")
-    assert set(mailer(sent).map(frame, "{n} {name}")["status"]) == {"done"} and len(sent) == 4
+    assert set(mailer(sent).map(frame, "{n} {name}")["status"]) == {"done"}
+    assert len(sent) == 4
 
 
 def test_a_corrected_row_does_not_repeat_its_write():
@@ -92,7 +95,8 @@ def test_a_corrected_row_does_not_repeat_its_write():
     frame = pd.DataFrame({"n": range(2), "name": ["ann", "bob"]})
     mailer(sent).map(frame, "{n} {name}")
     frame.loc[0, "n"] = 7
-    assert list(mailer(sent).map(frame, "{n} {name}")["status"]) == ["paused", "done"] and len(sent) == 2
+    assert list(mailer(sent).map(frame, "{n} {name}")["status"]) == ["paused", "done"]
+    assert len(sent) == 2
 
 
 @pytest.mark.parametrize(("template", "verb"), [("Please {verb} {name}", "Mail"), ("{verb} {name}", "Write to")])
@@ -101,10 +105,13 @@ def test_an_edit_pauses_every_repeated_write_and_one_decision_covers_them(templa
     sent = []
     first = mailer(sent).map(PEOPLE, "{verb} {name}", variables={"verb": "Mail"})
     paused = mailer(sent).map(PEOPLE, template, variables={"verb": verb})
-    assert set(paused["status"]) == {"paused"} and paused["text"].isna().all() and len(sent) == 3
+    assert set(paused["status"]) == {"paused"}
+    assert paused["text"].isna().all()
+    assert len(sent) == 3
     assert paused["error"].str.contains("on_repeat").all()
     decided = mailer(sent).map(PEOPLE, template, variables={"verb": verb}, on_repeat=on_repeat)
-    assert set(decided["status"]) == {"done"} and len(sent) == mails
+    assert set(decided["status"]) == {"done"}
+    assert len(sent) == mails
     assert decided["text"].equals(first["text"]) == (on_repeat == "reuse")
 
 
@@ -112,6 +119,8 @@ def test_an_approval_is_given_row_by_row_and_on_repeat_never_stands_in_for_it():
     sent = []
     agent = mailer(sent, approval=True)
     result = agent.map(PEOPLE, "{name}", on_repeat="approve")
-    assert set(result["status"]) == {"paused"} and not sent
+    assert set(result["status"]) == {"paused"}
+    assert not sent
     agent.journal[result["run_id"][1]].approve()
-    assert agent.map(PEOPLE, "{name}")["status"].tolist() == ["paused", "done", "paused"] and sent == ["bob"]
+    assert agent.map(PEOPLE, "{name}")["status"].tolist() == ["paused", "done", "paused"]
+    assert sent == ["bob"]

@@ -20,7 +20,8 @@ def test_a_dead_primary_costs_a_few_requests_and_its_skips_are_recorded():
         seen = []
         result = agent.map(numbers(300), "{n}", on_progress=seen.append)
         asked = server.request_count("primary")
-    assert result["text"].tolist() == [str(n) for n in range(300)] and asked <= 24
+    assert result["text"].tolist() == [str(n) for n in range(300)]
+    assert asked <= 24
     outcomes = agent.journal.attempts()["outcome"].value_counts().to_dict()
     assert outcomes == {"ok": 300, "skipped": 300 - asked, "overloaded": asked}
     assert seen[-1].wins == {"openai-chat/primary": 0, "openai-chat/backup": 300}
@@ -36,7 +37,9 @@ def test_a_probe_finds_that_the_primary_is_back():
 
     result = Agent([primary, backup]).map(numbers(120), "{n}", jobs=1, on_progress=heal)
     winners = result["model"].tolist()
-    assert winners[0] == "sim/backup" and winners[-1] == "sim/primary" and winners == sorted(winners)
+    assert winners[0] == "sim/backup"
+    assert winners[-1] == "sim/primary"
+    assert winners == sorted(winners)
 
 
 def test_a_primary_that_fails_now_and_then_keeps_its_share():
@@ -61,13 +64,15 @@ def hinting(times, seconds, hinted=lambda request: request.messages[0].text == "
 def test_one_rows_retry_hint_holds_back_the_others():
     times = []
     result = Agent(simulate(hinting(times, 0.3)), retries=0).map(numbers(3), "{n}", jobs=1)
-    assert result["status"].tolist() == ["failed", "done", "done"] and times[1] - times[0] >= 0.3
+    assert result["status"].tolist() == ["failed", "done", "done"]
+    assert times[1] - times[0] >= 0.3
 
 
 def test_with_a_fallback_a_hint_diverts_rows_rather_than_delay_them():
     primary = simulate(hinting([], 60), name="primary")
     result = Agent([primary, "sim/ok"]).map(numbers(5), "{n}", jobs=1)
-    assert set(result["model"]) == {"sim/ok"} and primary.request_count == 1
+    assert set(result["model"]) == {"sim/ok"}
+    assert primary.request_count == 1
 
 
 def test_a_hint_from_the_only_fallback_that_works_is_waited_for():

@@ -17,8 +17,8 @@ import time
 from msgspec.structs import replace
 
 from nbfallback import Agent, Journal
-from nbfallback.journal.records import AttemptEntry
-from nbfallback.journal.rows import insert_records, insert_run
+from nbfallback.store.records import AttemptEntry
+from nbfallback.store.rows import insert_records, insert_run
 
 BACKUPS = ["sim/ok", "sim/ok:b", "sim/ok:c"]
 # In a new process, so the time includes every import that a kernel would not have made already.
@@ -28,10 +28,10 @@ from IPython.core.interactiveshell import InteractiveShell
 import ipykernel.comm
 began, cpu = time.perf_counter(), time.process_time()
 from nbfallback import Journal
-from nbfallback.journal.listing import Filter
+from nbfallback.store.listing import RunFilter
 from nbfallback.notebook.inspector.browsing import Browsing
 from nbfallback.notebook.inspector.widget import Inspector
-Inspector(Browsing(Journal(sys.argv[1]), Filter())).snapshot()
+Inspector(Browsing(Journal(sys.argv[1]), RunFilter())).snapshot()
 print(time.perf_counter() - began, time.process_time() - cpu)
 """
 

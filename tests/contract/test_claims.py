@@ -130,7 +130,8 @@ def test_eight_processes_race_for_one_run(where, thorough):
         outcomes = [worker.outcome() for worker in workers]
         asked = Counter((entry.prompt, entry.step) for entry in server.log)
     assert [each.count("won") for each in zip(*outcomes, strict=True)] == [1] * rounds
-    assert (len(asked), set(asked.values())) == (3 * rounds, {1})
+    assert len(asked) == 3 * rounds
+    assert set(asked.values()) == {1}
     assert len(marks("bumps")) == len(set(marks("bumps"))) == 2 * rounds
 
 

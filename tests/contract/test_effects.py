@@ -54,11 +54,14 @@ def test_changed_data_pays_only_for_the_later_steps_and_changing_it_back_is_free
     first = agent.run("compare")
     frame.loc[1, "price"] = 21
     branch = agent.run("compare")
-    assert (first.text, branch.text, model.request_count) == ("Rome: 20.0", "Rome: 21.0", 4)
+    assert first.text == "Rome: 20.0"
+    assert branch.text == "Rome: 21.0"
+    assert model.request_count == 4
     assert [attempt.model for attempt in branch.attempts] == ["sim/scripted"]
     assert agent.run("compare").id == branch.id
     frame.loc[1, "price"] = 20
-    assert (agent.run("compare").id, model.request_count) == (first.id, 4)
+    assert agent.run("compare").id == first.id
+    assert model.request_count == 4
     assert journal.attempts().cost.sum() == pytest.approx(first.cost + branch.cost)
 
 
@@ -77,7 +80,8 @@ def test_each_read_runs_once_on_a_replay_and_never_for_a_named_run(journal):
         values.update(a=a, b=b)
         ran.clear()
         run = agent.run("go")
-        assert (sorted(ran), run.replayed) == (["a", "b"], (a, b) in answers)
+        assert sorted(ran) == ["a", "b"]
+        assert run.replayed == ((a, b) in answers)
         assert answers.setdefault((a, b), run.text) == run.text
     assert len(set(answers.values())) == 4
     ran.clear()
@@ -92,7 +96,10 @@ def test_a_run_that_wrote_replays_as_a_receipt_and_never_branches(journal, effec
     assert not bank.agent.run("go").stale
     bank.money = 0
     receipt = bank.agent.run("go")
-    assert (receipt.id, receipt.text, receipt.replayed, receipt.stale) == (first.id, "paid 100", True, True)
+    assert receipt.id == first.id
+    assert receipt.text == "paid 100"
+    assert receipt.replayed is True
+    assert receipt.stale is True
     assert bank.paid == [100]
 
 
@@ -102,7 +109,8 @@ def test_the_branch_that_wrote_is_the_receipt_whatever_the_data(journal):
     bank.money = 50
     branch = pause(bank.agent).approve()
     for bank.money in (100, 7):
-        assert (bank.agent.run("go").id, bank.agent.run("go").stale) == (branch.id, True)
+        assert bank.agent.run("go").id == branch.id
+        assert bank.agent.run("go").stale is True
     assert first.approve().id == branch.id
     assert bank.paid == [50]
 
@@ -120,7 +128,8 @@ def test_a_parent_whose_follow_up_wrote_never_branches(journal):
         parent = reader.run("look")
         sent.append(bank.agent.run("pay", after=parent).id)
     assert parent.stale
-    assert (len(set(sent)), bank.paid) == (1, [100])
+    assert len(set(sent)) == 1
+    assert bank.paid == [100]
 
 
 def test_an_edit_pauses_before_it_repeats_a_write(journal):
@@ -128,11 +137,14 @@ def test_an_edit_pauses_before_it_repeats_a_write(journal):
     first = bank.agent.run("go")
     edited = pause(bank.agent, "go, please")
     assert [(each.reason, each.earlier_run) for each in edited.pending] == [("repeat", first.id)]
-    assert (edited.reuse().text, bank.paid) == ("paid 100", [100])
+    assert edited.reuse().text == "paid 100"
+    assert bank.paid == [100]
     bank.money = 0
-    assert (bank.agent.run("go, please").stale, bank.paid) == (True, [100])
+    assert bank.agent.run("go, please").stale is True
+    assert bank.paid == [100]
     bank.money = 100
-    assert (pause(bank.agent, "go on").approve().status, bank.paid) == ("done", [100, 100])
+    assert pause(bank.agent, "go on").approve().status == "done"
+    assert bank.paid == [100, 100]
 
 
 def test_a_new_sample_a_fork_and_a_name_ask_for_the_repeat(journal):
@@ -158,11 +170,14 @@ def test_a_write_that_raises_is_in_doubt_and_the_model_is_not_told(journal, trou
     bank.trouble = trouble
     for _ in range(2):
         run = pause(bank.agent)
-    assert (run.pending[0].reason, bank.paid, bank.model.request_count) == ("doubt", [100], 2)
+    assert run.pending[0].reason == "doubt"
+    assert bank.paid == [100]
+    assert bank.model.request_count == 2
     assert type(trouble).__name__ in run.pending[0].error
     with pytest.raises(UsageError, match="retry"):
         run.approve()
-    assert (run.resolve({"receipt": 7}).text, bank.paid) == ('{"receipt": 7}', [100])
+    assert run.resolve({"receipt": 7}).text == '{"receipt": 7}'
+    assert bank.paid == [100]
 
 
 def test_retry_runs_a_call_in_doubt_once_more(journal):
@@ -172,7 +187,8 @@ def test_retry_runs_a_call_in_doubt_once_more(journal):
     with pytest.raises(RunPausedError):
         run.retry()
     bank.trouble = None
-    assert (run.retry().text, bank.paid) == ("paid 100", [100] * 3)
+    assert run.retry().text == "paid 100"
+    assert bank.paid == [100] * 3
 
 
 def test_tool_error_means_that_nothing_was_done(journal):
@@ -222,10 +238,13 @@ def test_an_interrupt_keeps_the_finished_call_and_leaves_the_other_in_doubt(jour
     listener = simulate("I see", name="listener")
     Agent(listener, journal=journal).run("what happened?", after="r", run_id="next")
     results = [part.content for part in listener.requests[0].messages[2].parts]
-    assert (results[0], "unknown" in results[1], "not run" in results[2]) == ("null", True, True)
+    assert results[0] == "null"
+    assert "unknown" in results[1]
+    assert "not run" in results[2]
     run = pause(agent, run_id="r")
     assert [each.tool for each in run.pending] == ["slow"]
-    assert (run.resolve("ok").text, ran) == ("done", ["bump", "last"])
+    assert run.resolve("ok").text == "done"
+    assert ran == ["bump", "last"]
 
 
 @pytest.mark.anyio
@@ -259,7 +278,8 @@ def test_an_approval_counts_for_one_call_only(journal):
     run, old = pause(agent), pause(agent)
     with pytest.raises(RunPausedError, match='"b"'):
         run.approve()
-    assert (old.approve().status, sent) == ("paused", ["a"])
+    assert old.approve().status == "paused"
+    assert sent == ["a"]
     with pytest.raises(UsageError, match="no open question"):
         Agent("sim/ok", journal=journal).run("hi").approve()
 
@@ -280,7 +300,8 @@ def test_a_process_without_the_tools_records_the_decision_and_says_so(where, jou
     run = pause(bank.agent)
     assert "run its cell again" in Worker(approve_from_afar, where, run.id).outcome()
     assert bank.paid == []
-    assert (bank.agent.run("go").text, bank.paid) == ("paid 100", [100])
+    assert bank.agent.run("go").text == "paid 100"
+    assert bank.paid == [100]
 
 
 def test_a_plain_function_is_refused_in_an_unnamed_run(journal):
@@ -289,7 +310,8 @@ def test_a_plain_function_is_refused_in_an_unnamed_run(journal):
     model = simulate("hi")
     with pytest.raises(UsageError, match=r"@tool\(effect=.*\n.*--tools mean_price:read$"):
         Agent(model, tools=[mean_price], journal=journal).run("go")
-    assert (model.request_count, journal.exists()) == (0, False)
+    assert model.request_count == 0
+    assert journal.exists() is False
 
 
 def test_a_read_that_became_a_write_is_not_run_again(journal):
@@ -357,7 +379,8 @@ def test_an_approval_follows_its_call_to_a_branch(journal):
     office = Clocked(journal)
     run = pause(office.agent)
     office.now = 1
-    assert (run.approve().text, office.sent) == ("done", ["a"])
+    assert run.approve().text == "done"
+    assert office.sent == ["a"]
 
 
 def test_an_approval_that_was_overtaken_is_void(journal):
@@ -368,7 +391,8 @@ def test_an_approval_that_was_overtaken_is_void(journal):
         run.approve()
     run.deny()
     office.now = 0
-    assert (pause(office.agent).pending[0].arguments, office.sent) == ('{"to":"0"}', [])
+    assert pause(office.agent).pending[0].arguments == '{"to":"0"}'
+    assert office.sent == []
 
 
 def test_a_fork_inherits_no_unused_approval(journal):
@@ -395,7 +419,8 @@ def test_a_follow_up_of_a_stale_run_is_stale(journal):
     bank = Bank(journal)
     for bank.money in (100, 0):
         follow_up = Agent("sim/ok", tools=[]).run("so?", after=bank.agent.run("go"))
-    assert (follow_up.replayed, follow_up.stale) == (True, True)
+    assert follow_up.replayed is True
+    assert follow_up.stale is True
 
 
 def test_failures_that_only_look_harmless_leave_a_write_in_doubt(journal):

@@ -54,7 +54,9 @@ def test_an_export_is_lossless_and_replays_with_no_model(journal, new_place):
     for table in ("runs", "records", "attempts", "tool_calls"):
         assert getattr(copy, table)().equals(getattr(journal, table)())
     student = Lesson(copy, replay_only=True).read()
-    assert (student.follow_up.replayed, student.sender.run("written").text, student.sent) == (True, "sent", [])
+    assert student.follow_up.replayed is True
+    assert student.sender.run("written").text == "sent"
+    assert student.sent == []
 
 
 def test_chosen_runs_bring_what_they_need(journal):
@@ -71,7 +73,8 @@ def test_a_taken_id_gives_a_derived_one_and_links_follow_it(journal):
     Agent("sim/echo", journal=journal).run("mine", run_id="r")
     before = journal.records("r")
     [(derived, original)] = journal.import_("theirs.jsonl").renamed.items()
-    assert (original, journal[derived].text) == ("r", "their first")
+    assert original == "r"
+    assert journal[derived].text == "their first"
     assert journal.records("r").equals(before)
     assert journal.messages("next").content.iloc[0] == "their first"
     assert journal.import_("theirs.jsonl").added == []
@@ -127,7 +130,8 @@ def test_an_export_replaces_only_an_export(journal, export, name):
     Path(name).write_text("precious")
     with pytest.raises(UsageError, match="no place for an export"):
         journal.export(name)
-    assert (Path(name).read_text(), journal.export(export)) == ("precious", 1)
+    assert Path(name).read_text() == "precious"
+    assert journal.export(export) == 1
 
 
 @pytest.mark.parametrize("paid_in_a_branch", [False, True])
@@ -150,7 +154,8 @@ def test_a_write_that_was_imported_is_not_repeated(journal, paid_in_a_branch):
         cell(work, balance)
     work.export("work.jsonl")
     journal.import_("work.jsonl")
-    assert (cell(journal, 6).stale, paid) == (True, [5])
+    assert cell(journal, 6).stale is True
+    assert paid == [5]
 
 
 def pay_if_due(request):

@@ -32,8 +32,11 @@ def test_the_same_request_replays_with_no_request_and_no_write(journal):
     first = Agent(model, tools=[add], journal=journal).run("sum")
     before = journal.records()
     again = Agent(model, tools=[add], journal=journal).run("sum")
-    assert (first.replayed, again.replayed) == (False, True)
-    assert (again.id, again.text, again.usage) == (first.id, "one says 2", first.usage)
+    assert first.replayed is False
+    assert again.replayed is True
+    assert again.id == first.id
+    assert again.text == "one says 2"
+    assert again.usage == first.usage
     assert model.request_count == 3
     assert journal.records().equals(before)
 
@@ -55,8 +58,10 @@ def test_the_winner_is_pinned_even_when_the_primary_heals(journal, ready_made):
         Agent(models, tools=[add], journal=journal, max_steps=1).run("sum", run_id="r")
     primary.set("ok")
     run = Agent(models, tools=[add], journal=journal).run("sum", run_id="r")
-    assert (run.text, run.model) == ("backup says 2", "sim/backup")
-    assert (primary.request_count, backup.request_count) == (1, 3)
+    assert run.text == "backup says 2"
+    assert run.model == "sim/backup"
+    assert primary.request_count == 1
+    assert backup.request_count == 3
     pin = journal.records().set_index("key").loc["r:cfg:model"]
     assert pin["name"] == "sim/backup"
 
@@ -199,7 +204,8 @@ def test_replay_only_never_calls_a_model(journal, monkeypatch):
     monkeypatch.setenv("NBFALLBACK_REPLAY_ONLY", "1")
     with pytest.raises(LimitError, match="not in the journal"):
         Agent(model, journal=journal).run("new")
-    assert (model.request_count, len(journal.runs())) == (1, 1)
+    assert model.request_count == 1
+    assert len(journal.runs()) == 1
 
 
 def test_a_follow_up_inherits_and_never_adds_a_turn_twice(journal):
@@ -209,7 +215,8 @@ def test_a_follow_up_inherits_and_never_adds_a_turn_twice(journal):
     follow_ups = [Agent(journal=journal).run("second", after=after) for after in (parent, parent.id)]
     assert [(run.model, run.replayed) for run in follow_ups] == [("sim/backup", False), ("sim/backup", True)]
     sent = backup.requests[-2]
-    assert (sent.system, sent.tools[0].name) == ("be brief", "add")
+    assert sent.system == "be brief"
+    assert sent.tools[0].name == "add"
     assert [message.text for message in sent.messages] == ["first", "", "", "backup says 1", "second"]
     assert Agent(primary, journal=journal).run("second", after=parent).model == "sim/primary"
 
@@ -225,8 +232,10 @@ def test_a_fork_leaves_the_original_and_diffs_against_it(journal):
     run = Agent(model, tools=[add], journal=journal).run("sum")
     before = journal.records(run)
     by_model, by_result = run.fork(3, model=other), run.fork(2, results={"add": 40})
-    assert (by_model.text, by_result.text) == ("two says 2", "one says 40")
-    assert (model.request_count, other.request_count) == (4, 1)
+    assert by_model.text == "two says 2"
+    assert by_result.text == "one says 40"
+    assert model.request_count == 4
+    assert other.request_count == 1
     assert run.fork(2, results={0: 40}).replayed
     assert journal.records(run).equals(before)
     assert len(journal.attempts()) == 5

@@ -46,7 +46,8 @@ def cell(where, log, prompt, balance, primary_is_up, mishap=None):
     except RunPausedError as paused:
         return paused.run.id, None, paused.run.stale
     except ModelError as error:
-        assert (error.run.model, primary_is_up) == ("sim/primary", False)  # the pin holds although the backup is up
+        assert error.run.model == "sim/primary"  # the pin holds although the backup is up
+        assert primary_is_up is False
         return "failed"
     except KeyboardInterrupt:
         return "interrupted"

@@ -46,7 +46,8 @@ async def test_an_outage_moves_on_and_the_consumer_sees_only_the_winner(fault):
     backup = simulate("from the backup", name="backup")
     events, response = await hear(with_model_fallback([simulate(fault=fault, first_output_timeout=0.05), backup]))
     assert events == (await hear(backup))[0]
-    assert (response.model, [attempt.outcome == "ok" for attempt in response.attempts]) == ("sim/backup", [False, True])
+    assert response.model == "sim/backup"
+    assert [attempt.outcome == "ok" for attempt in response.attempts] == [False, True]
 
 
 @pytest.mark.parametrize("fault", [400, 401, 403, 404, 422, "overflow", "midstream"])
@@ -71,14 +72,16 @@ async def test_fall_back_on_can_pass_an_overflow_to_a_larger_model():
 @pytest.mark.parametrize("name", ["length", "filtered"])
 async def test_a_reply_that_ends_early_but_properly_is_an_answer(name):
     _, response = await hear(with_model_fallback([f"sim/{name}", "sim/ok"]))
-    assert (response.model, response.finish_reason) == (f"sim/{name}", name)
+    assert response.model == f"sim/{name}"
+    assert response.finish_reason == name
 
 
 async def test_a_restart_is_visible_and_joins_nothing():
     primary, backup = simulate("one two x y", name="primary", fault="midstream"), simulate("one two three")
     events, response = await hear(with_model_fallback([primary, backup], restart_midstream=True))
     assert "".join("|" if isinstance(event, Restarted) else event.text for event in events) == "one two|one two three"
-    assert (response.text, response.attempts[0].partial_text) == ("one two three", "one two")
+    assert response.text == "one two three"
+    assert response.attempts[0].partial_text == "one two"
     assert backup.requests == primary.requests
 
 

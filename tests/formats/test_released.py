@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from nbfallback import Agent, Journal, ModelError, ModelStream, RunPausedError, TextDelta, tool
-from nbfallback.journal.schema import FORMAT
 from nbfallback.messages import Message, Reasoning, Response, Text, ToolCall, Usage
+from nbfallback.store.schema import FORMAT
 
 HERE = Path(__file__).parent
 RUNS = {1: 9}

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from nbfallback import Agent, ModelError, NbfallbackError, tool, with_model_fallback
-from nbfallback.card import Extras, mimebundle
-from nbfallback.card.markdown import markdown, settled_length
+from nbfallback.render import Extras, mimebundle
+from nbfallback.render.markdown import markdown, settled_length
 from nbfallback.simulator import call, fail, inject, simulate, think
 
 MARKUP = '<script>go()</script><img src="http://127.0.0.1:9/a" onerror="go()">![b](http://127.0.0.1:9/b)\x1b[2J'

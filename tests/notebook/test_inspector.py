@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from nbfallback import Agent, Journal
-from nbfallback.journal.listing import Filter
 from nbfallback.notebook.inspector import TABLES
 from nbfallback.notebook.inspector.browsing import Browsing
 from nbfallback.notebook.inspector.widget import FORK, RECORDS, SUMMARY, TALK, Inspector
+from nbfallback.store.queries import RunFilter
 from tests.support import journals
 from tests.support.kernel import kernel  # noqa: F401
 from tests.support.shell import shell  # noqa: F401
@@ -20,7 +20,7 @@ class Page:
     """An inspector's widgets, with no front end."""
 
     def __init__(self, journal, run_id=None):
-        self.inspector = Inspector(Browsing(journal, Filter(), run_id))
+        self.inspector = Inspector(Browsing(journal, RunFilter(), run_id))
 
     def _shown(self, widget):
         if "nbf-off" not in widget._dom_classes and "nbf-hidden" not in widget._dom_classes:
@@ -66,7 +66,8 @@ def test_another_journal_is_named_by_path_or_variable(shell):
     shell.variables["kept"] = journals.fill("kept.db")
     for name in ("kept.db", "kept"):
         assert "13 runs" in shell.run(f"%journal compare --journal {name}")
-        assert "Bergen" in shell.text and f"%journal messages compare --journal {name}" in shell.html
+        assert "Bergen" in shell.text
+        assert f"%journal messages compare --journal {name}" in shell.html
     assert "No runs yet" in shell.run("%journal")
     assert not os.path.exists(".nbfallback")
 
@@ -76,7 +77,8 @@ def test_the_snapshot_is_the_same_for_nbval_each_time(shell):
     for where in ("first.db", "second.db"):
         shell.variables["kept"] = journals.fill(where)
         shown.append(journals.as_nbval_sees(shell.run("%journal --journal kept") + shell.html))
-    assert shown[0] == shown[1] and "cfg:model" in shown[0]
+    assert shown[0] == shown[1]
+    assert "cfg:model" in shown[0]
 
 
 def test_a_mistake_gets_the_nearest_spelling_and_writes_nothing(shell):
@@ -105,7 +107,8 @@ def test_the_slider_goes_back_through_the_conversation_and_the_records(page):
     shown.find(description="Step").value = 1
     assert "is dearer, at" not in shown.html
     shown.tab(RECORDS)
-    assert "step:1:call:0:result" in shown.html and "step:2" not in shown.html
+    assert "step:1:call:0:result" in shown.html
+    assert "step:2" not in shown.html
 
 
 def test_a_decision_continues_the_run_and_a_second_click_does_nothing(page):
@@ -115,7 +118,8 @@ def test_a_decision_continues_the_run_and_a_second_click_does_nothing(page):
     approve = shown.find(description="Approve")
     approve.click()
     approve.click()
-    assert journals.sent == ["team@example.org"] and "The report is sent." in shown.html
+    assert journals.sent == ["team@example.org"]
+    assert "The report is sent." in shown.html
 
 
 def test_a_fork_opens_beside_its_origin_and_a_mistyped_model_writes_nothing(page):
@@ -125,7 +129,8 @@ def test_a_fork_opens_beside_its_origin_and_a_mistyped_model_writes_nothing(page
     model = shown.find(placeholder="Another model, such as sim/ok (optional)")
     model.value = "sim/ecko"
     shown.find(description="Fork: ask step 1 again").click()
-    assert "sim/echo" in shown.html and journal.count() == 13
+    assert "sim/echo" in shown.html
+    assert journal.count() == 13
     model.value = "sim/echo"
     shown.find(description="Fork: ask step 1 again").click()
     assert journal.runs().iloc[-1][["origin", "status", "model"]].tolist() == ["city-0", "done", "sim/echo"]
@@ -148,7 +153,8 @@ def test_text_from_outside_makes_no_element(page):
     for html in [*seen, shown.html]:
         assert "&lt;script&gt;" in html
         parser.feed(html)
-    assert "div" in names and not names & {"script", "img", "src", "onerror"}
+    assert "div" in names
+    assert not names & {"script", "img", "src", "onerror"}
 
 
 def test_it_follows_another_process_and_nothing_piles_up(kernel):
@@ -159,9 +165,12 @@ def test_it_follows_another_process_and_nothing_piles_up(kernel):
     kernel.until(lambda: "Written elsewhere" in kernel.live and "Written elsewhere" in first.html)
     for _ in range(3):
         last = kernel.run("%journal")
-    assert (kernel.value(threads), len(kernel.widgets)) == (1, opened)
+    assert kernel.value(threads) == 1
+    assert len(kernel.widgets) == opened
     Journal().delete("news")
     kernel.until(lambda: "Written elsewhere" not in kernel.live)
     kernel.click("Close")
-    assert (kernel.value(threads), kernel.widgets) == (0, {})
-    assert "No runs yet" in last.html and "Written elsewhere" in first.html
+    assert kernel.value(threads) == 0
+    assert kernel.widgets == {}
+    assert "No runs yet" in last.html
+    assert "Written elsewhere" in first.html

@@ -64,7 +64,8 @@ def test_restart_and_run_all_sends_no_request(kernel):
 def test_a_typo_is_a_line_with_no_traceback(kernel):
     for line, near in [("opnai/gpt-4o", "openai"), ("sim/ok --tols f", "--tools"), ("sim/ok --tools f", "'f'")]:
         cell = kernel.run(f"%%agent {line}\nHi", fails=True)
-        assert (cell.error["ename"], len(cell.traceback.splitlines())) == ("UsageError", 1)
+        assert cell.error["ename"] == "UsageError"
+        assert len(cell.traceback.splitlines()) == 1
         assert near in cell.traceback
     assert not Path(".nbfallback").exists()
 
@@ -91,7 +92,8 @@ def test_an_interrupt_closes_the_socket_and_the_cell_resumes(kernel, script, see
         assert seen == "Retrying" or server.hung_up.wait(20)
         assert ("One token" in cell.text) == (seen == "One token")
         assert kernel.value("a.status, [each.model for each in a.attempts]") == ("interrupted", ["openai/p"])
-        assert (kernel.widgets, WIDGET in cell.outputs[0]) == ({}, False)
+        assert kernel.widgets == {}
+        assert WIDGET not in cell.outputs[0]
         assert "Whole" in kernel.run(code).text
 
 
@@ -105,7 +107,8 @@ def test_an_interrupt_in_a_tool_starts_no_later_one(kernel):
     assert effects() == ["waiting"]
     Path("go").touch()
     assert "Done" in kernel.run(code).text
-    assert (effects(), kernel.value("model.request_count")) == (["waiting", "waiting", "later"], 2)
+    assert effects() == ["waiting", "waiting", "later"]
+    assert kernel.value("model.request_count") == 2
 
 
 def test_sync_and_async_tools_need_no_patched_loop(kernel):
@@ -127,7 +130,8 @@ model = simulate([call("query"), call("fetch")], "{query}+{fetch}")
     for sample in (1, 2):
         kernel.run(f"assert Agent(model, tools=[query, fetch]).run('Py', sample={sample}).text == '1+2'")
         cell = kernel.run(f"%%agent model --tools query,fetch --sample {sample}\nMagic")
-        assert ("1+2" in cell.text, cell.printed) == (True, "printed by the tool\n")
+        assert "1+2" in cell.text
+        assert cell.printed == "printed by the tool\n"
 
 
 def test_buttons_carry_a_run_on_in_place(kernel):
@@ -135,17 +139,23 @@ def test_buttons_carry_a_run_on_in_place(kernel):
         TOOLS + "model = simulate([call('send', to='ada'), call('send', to='bob')], call('send', to='cy'), 'End')"
     )
     cell = kernel.run("%%agent model --tools send -o a\nGo", fails=True)
-    assert (cell.error["ename"], len(kernel.find(description="Approve"))) == ("RunPausedError", 2)
+    assert cell.error["ename"] == "RunPausedError"
+    assert len(kernel.find(description="Approve")) == 2
     first = kernel.find(description="Approve")[0]
     kernel.click("Approve")
     kernel.finish(kernel.send(first, {"method": "custom", "content": {"event": "click"}}))  # a double click
-    assert (effects(), len(kernel.find(description="Approve"))) == ([], 1)
+    assert effects() == []
+    assert len(kernel.find(description="Approve")) == 1
     kernel.click("Deny")
-    assert (effects(), 'send(to="cy") waiting' in cell.text) == (["ada"], True)
+    assert effects() == ["ada"]
+    assert 'send(to="cy") waiting' in cell.text
     kernel.click("Approve")
-    assert (effects(), kernel.value("a.text"), kernel.widgets) == (["ada", "cy"], "End", {})
+    assert effects() == ["ada", "cy"]
+    assert kernel.value("a.text") == "End"
+    assert kernel.widgets == {}
     assert cell.printed == "sending ada\nsending cy\n"
-    assert (cell.text.count("Answered"), "Paused" in cell.text) == (1, False)
+    assert cell.text.count("Answered") == 1
+    assert "Paused" not in cell.text
 
 
 def test_a_call_in_doubt_can_be_retried_or_resolved(kernel):
@@ -158,7 +168,8 @@ def test_a_call_in_doubt_can_be_retried_or_resolved(kernel):
     assert "Type what the call returned" in kernel.live
     kernel.set(kernel.find(_model_name="TextModel")[0], value="receipt 7")
     kernel.click("Supply result")
-    assert (effects(), "Got receipt 7" in cell.text) == (["pay", "pay"], True)
+    assert effects() == ["pay", "pay"]
+    assert "Got receipt 7" in cell.text
 
 
 def test_only_buttons_that_can_work_are_shown(kernel):
@@ -170,7 +181,8 @@ def test_only_buttons_that_can_work_are_shown(kernel):
         kernel.run(code, fails=True)
     assert len(kernel.find(description="Approve")) == 1
     kernel.run("a.approve()")
-    assert (kernel.widgets, effects()) == ({}, ["ada"])
+    assert kernel.widgets == {}
+    assert effects() == ["ada"]
 
 
 def test_a_decision_survives_a_restart(kernel):
@@ -180,7 +192,8 @@ def test_a_decision_survives_a_restart(kernel):
     kernel.restart()
     assert "recorded" in kernel.run("%agent resume mail --approve", fails=True).traceback
     kernel.run(setup)
-    assert ("End" in kernel.run(code).text, effects()) == (True, ["ada"])
+    assert "End" in kernel.run(code).text
+    assert effects() == ["ada"]
 
 
 def test_a_background_run_streams_into_its_own_cell(kernel):
@@ -192,7 +205,9 @@ def test_a_background_run_streams_into_its_own_cell(kernel):
     kernel.until(lambda: "Answered" in cell.text)
     assert other.outputs == [{"stream": "other\n"}]
     assert " ".join(map(str, range(20_000))) in cell.text
-    assert (len(cell.messages) < 1000, kernel.value("a.text == words"), kernel.widgets) == (True, True, {})
+    assert len(cell.messages) < 1000
+    assert kernel.value("a.text == words") is True
+    assert kernel.widgets == {}
 
 
 def test_stop_ends_a_background_run(kernel):
@@ -206,7 +221,9 @@ def test_stop_ends_a_background_run(kernel):
         )
         kernel.click("Stop")
         assert server.hung_up.wait(20)
-    assert ("Interrupted" in cell.text, kernel.value("a.status"), kernel.widgets) == (True, "interrupted", {})
+    assert "Interrupted" in cell.text
+    assert kernel.value("a.status") == "interrupted"
+    assert kernel.widgets == {}
     cell = kernel.run("%%agent sim/ok --tools wait --background\nwait")
     kernel.until(effects)
     kernel.run("%agent stop")
@@ -284,5 +301,7 @@ def test_many_cells_leave_nothing_behind(kernel, thorough):
         threads, files, _ = kernel.value("census()")
         assert any(list(run_cells(range(5, 1005 if thorough else 25))))
         after = kernel.value("census()")
-    assert (after[2], kernel.widgets) == (0, {})
-    assert after[0] <= threads + 2 and after[1] <= files + 6  # a pool may have been smaller at the first count
+    assert after[2] == 0
+    assert kernel.widgets == {}
+    assert after[0] <= threads + 2
+    assert after[1] <= files + 6

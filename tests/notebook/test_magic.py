@@ -55,7 +55,8 @@ shell.run_line_magic("load_ext", "nbfallback")
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - {"IPython"})
 """
     done = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code], capture_output=True, text=True)
-    assert (done.stdout.split(), done.stderr) == (["nbfallback"], "")
+    assert done.stdout.split() == ["nbfallback"]
+    assert done.stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,8 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - {"IPytho
 )
 def test_ways_to_name_a_chain(shell, line):
     assert "429 rate limit" in shell.run(f"%%agent {line} -o a\nHi")
-    assert (shell["a"].attempts[0].model, shell["a"].model) == ("sim/429", "sim/echo")
+    assert shell["a"].attempts[0].model == "sim/429"
+    assert shell["a"].model == "sim/echo"
 
 
 def test_a_cell_is_the_same_run_as_in_python_and_replays(shell):
@@ -141,12 +143,10 @@ def test_a_mistake_is_short_writes_nothing_and_clears_the_answer(shell, line, me
         _ = shell["a"].text
 
 
-def test_a_slip_in_a_journals_name_starts_no_new_one(shell):
-    for name in ("runs", "runs2", "team_a", "team_b"):
-        shell.run(f"%%agent sim/ok --journal {name}.db\nHi")
-    for name in ("runz", "rnus", "run"):
-        assert "'runs.db'" in str(shell.fail(f"%%agent sim/ok --journal {name}.db\nHi"))
-        assert not Path(f"{name}.db").exists()
+def test_journals_may_have_similar_names(shell):
+    for name in ("test.db", "text.db", "tests.db"):
+        shell.run(f"%%agent sim/ok --journal {name}\nHi")
+        assert Path(name).exists()
     shell.run("journal = Journal('run.db')")
     shell.run("%%agent sim/ok --journal journal\nHi")
     assert Path("run.db").exists()
@@ -163,7 +163,9 @@ def test_a_variable_that_the_cell_reads_survives_its_refusal(shell):
     assert "another name" in str(shell.fail("%%agent --after a -o a\nMore"))
     shell.fail("%%agent sim/ok --each df -o df\n{text}")
     shell.fail("%%agent sim/okk -o city\nIn {city}?")
-    assert (shell["a"].text, len(shell["df"]), shell["city"]) == ("Hi", 2, "Oslo")
+    assert shell["a"].text == "Hi"
+    assert len(shell["df"]) == 2
+    assert shell["city"] == "Oslo"
 
 
 def test_a_cleared_variable_says_why_and_upsets_nothing(shell):
@@ -179,7 +181,8 @@ def test_a_cleared_variable_says_why_and_upsets_nothing(shell):
 def test_a_failure_leaves_the_unfinished_run(shell):
     shell.run("%%agent sim/echo -o a\nHi")
     assert isinstance(shell.fail("%%agent sim/401,sim/ok -o a\nHi"), ModelError)
-    assert (shell["a"].status, outcomes(shell["a"])) == ("failed", [("sim/401", "auth")])
+    assert shell["a"].status == "failed"
+    assert outcomes(shell["a"]) == [("sim/401", "auth")]
     assert "Check this provider's key" in shell.text
 
 
@@ -199,7 +202,8 @@ def test_follow_ups_inherit_and_ignore_the_defaults(shell):
     shell.run("%%agent --after a -o b\nMore")
     assert outcomes(shell["b"]) == [("sim/backup", "ok")]
     request = shell["backup"].requests[-1]
-    assert (request.system, len(request.messages)) == ("Terse", 3)
+    assert request.system == "Terse"
+    assert len(request.messages) == 3
     assert "replayed" in shell.run("%%agent --after first --journal other.db\nMore")
     assert isinstance(shell.fail("%%agent backup --journal other.db --run first\nElse"), RunMismatchError)
 
@@ -209,7 +213,8 @@ def test_defaults_govern_both_magics(shell, where):
     shell.run(f"%config AgentMagics.model = ['sim/429', 'sim/echo']\n%config AgentMagics.journal = {where!r}")
     shell.run("%config AgentMagics.system = 'Terse'\n%reload_ext nbfallback")
     shell.run("%%agent -o a\nHi")
-    assert (shell["a"].model, shell["a"].state.request.system) == ("sim/echo", "Terse")
+    assert shell["a"].model == "sim/echo"
+    assert shell["a"].state.request.system == "Terse"
     assert "replayed" in shell.run("%%agent\nHi")
     shell.run("table = %journal runs")
     assert list(shell["table"].run_id) == [shell["a"].id]
@@ -236,7 +241,9 @@ def test_an_agent_from_a_variable_takes_flags(shell):
     shell.run("agent = Agent([backup, 'sim/echo'], system='Terse', journal='own.db')")
     shell.run("%%agent agent -o a\nHi")
     shell.run("%%agent agent --inject 503 -o b\nHi")
-    assert (shell["a"].model, shell["b"].model, shell["b"].state.request.system) == ("sim/backup", "sim/echo", "Terse")
+    assert shell["a"].model == "sim/backup"
+    assert shell["b"].model == "sim/echo"
+    assert shell["b"].state.request.system == "Terse"
     assert len(Journal("own.db").runs()) == 2
 
 
@@ -271,8 +278,12 @@ def test_endpoint_key_and_settings_reach_the_server(shell, monkeypatch):
         settings = """--temperature 0 --max-tokens 9 --stop END --extra-body '{"top_k": 5}'"""
         shell.run(f"%%agent openai/p --fallback-model f {access} {settings} -o a\nHi")
     first, second = (request.json for request in server.requests)
-    assert (first["temperature"], first["stop"], first["top_k"]) == (0, ["END"], 5)
-    assert (second["model"], "top_k" in second, shell["a"].model) == ("f", False, "openai/f")
+    assert first["temperature"] == 0
+    assert first["stop"] == ["END"]
+    assert first["top_k"] == 5
+    assert second["model"] == "f"
+    assert "top_k" not in second
+    assert shell["a"].model == "openai/f"
 
 
 def test_schema_attachments_and_formats(shell):
@@ -286,7 +297,8 @@ def test_schema_attachments_and_formats(shell):
     shell.run("coder = simulate('Here:\\n```python\\nsent.append(1)\\n```\\nEnjoy')")
     for _ in range(2):
         shell.run("%%agent coder -f code\nWrite it")
-    assert (shell.inserted, shell["sent"]) == (["sent.append(1)"], [])
+    assert shell.inserted == ["sent.append(1)"]
+    assert shell["sent"] == []
 
 
 def test_a_dry_run_shows_the_request_and_changes_nothing(shell):
@@ -294,7 +306,9 @@ def test_a_dry_run_shows_the_request_and_changes_nothing(shell):
     shown = shell.run("%%agent backup --dry-run --system Terse --tools send -o a\nIn {city}? {big}")
     assert all(part in shown for part in ("In Oslo?", "Terse", "Tool send", "too much to send whole"))
     assert "Say good" in shell.run("%%agent backup --dry-run --each df\nSay {text}")
-    assert (shell["a"], shell["backup"].request_count, Journal().exists()) == (1, 0, False)
+    assert shell["a"] == 1
+    assert shell["backup"].request_count == 0
+    assert Journal().exists() is False
     assert "too much to send whole" in shell.run("%%agent backup\n{big}")
 
 
@@ -310,7 +324,8 @@ def test_resume_answers_a_pause(shell, flag, sent):
     assert isinstance(shell.fail("%agent resume a"), RunPausedError)
     for _ in range(2):
         shell.run(f"%agent resume a {flag}")
-    assert (shell["a"].status, shell["sent"]) == ("done", sent)
+    assert shell["a"].status == "done"
+    assert shell["sent"] == sent
 
 
 def test_login_holds_a_key_unseen(shell, monkeypatch):
@@ -372,7 +387,8 @@ def test_a_slip_that_would_cost_a_write_or_a_secret_is_refused(shell, monkeypatc
     shell.run("KEY, URL = 'fake-secret-12345', 'postgresql://me:fake-secret-6@db/runs'")
     assert advice in str(shell.fail(cell))
     assert "fake-secret" not in shell.text
-    assert ({path.name for path in Path().iterdir()} <= {".ipython"}, shell["a"]) == (True, "draft")
+    assert {path.name for path in Path().iterdir()} <= {".ipython"}
+    assert shell["a"] == "draft"
 
 
 def test_a_new_working_folder_is_pointed_out(shell):

@@ -35,25 +35,30 @@ def test_the_whole_story_is_played_by_real_processes(board, monkeypatch):
     board.set("sim/primary", 429)
     board.run(hold_at=2)
     first = psutil.Process(board.workers[0].pid)
-    assert (board.pin, board.requests) == ("sim/backup", {"primary": 1, "backup": 1, "reserve": 0})
+    assert board.pin == "sim/backup"
+    assert board.requests == {"primary": 1, "backup": 1, "reserve": 0}
     assert board.journal.claims()[["pid", "alive"]].values.tolist() == [[first.pid, True]]
     assert "second worker" in board.hint
 
     board.second_worker()
-    assert board.workers[1].state == "refused" and sum(board.requests.values()) == 2
+    assert board.workers[1].state == "refused"
+    assert sum(board.requests.values()) == 2
     assert "Crash" in board.hint
 
     board.crash()
-    assert is_gone(first) and "Heal" in board.hint
+    assert is_gone(first)
+    assert "Heal" in board.hint
     assert board.journal.runs()["status"].tolist() == ["interrupted"]
-    assert (board.journal.count(status="interrupted"), board.journal.count(status="running")) == (1, 0)
+    assert board.journal.count(status="interrupted") == 1
+    assert board.journal.count(status="running") == 0
 
     board.heal()
     board.resume()
     assert board.requests == {"primary": 1, "backup": 4, "reserve": 0}
     assert board.journal["teapot-1"].model == "sim/backup"
     assert board.journal.tool_calls()["tool"].tolist() == ["look_up_order", "check_stock", "send_replacement"]
-    assert len(board.lessons) == 4 and "401" in board.hint
+    assert len(board.lessons) == 4
+    assert "401" in board.hint
     assert not Path(".nbfallback").exists()
 
 
@@ -102,7 +107,8 @@ def test_a_new_playground_ends_the_last(board):
     board.run(hold_at=2)
     worker, folder = psutil.Process(board.workers[0].pid), Path(board.journal.name).parent
     Playground(pace=0).close()
-    assert is_gone(worker) and not folder.exists()
+    assert is_gone(worker)
+    assert not folder.exists()
     with pytest.raises(UsageError, match="closed"):
         board.run()
 
@@ -115,8 +121,10 @@ def test_unattended_it_shows_the_same_static_story_each_time(kernel):  # noqa: F
 
     opened, story = play()
     assert (opened, story) == play()
-    assert "the pin holds" in story and "RunBusyError" in story
-    assert not kernel.widgets and all(WIDGET not in output for output in opened)
+    assert "the pin holds" in story
+    assert "RunBusyError" in story
+    assert not kernel.widgets
+    assert all(WIDGET not in output for output in opened)
 
 
 def test_workers_survive_an_interrupt_but_not_the_kernel(kernel):  # noqa: F811

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbfallback import Agent, ModelError, RunUnfinishedError, UsageError
-from nbfallback.runner.template import LONGEST_TEMPLATE, Template
+from nbfallback.prompts import LONGEST_TEMPLATE, Template
 
 VARIABLES = {"x": 5, "y": 6, "name": "Ada", "d": {"k": [1, 2], 3: "three"}, "share": 0.256, "größe": 7}
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -88,7 +88,8 @@ def test_names_and_partial_filling():
     template = Template("{a.b} {unit price:.1f} {0} {x} {a} {{z}}", ["unit price", "0"])
     assert template.names == ("a", "unit price", "0", "x")
     partial = Template("{x} {row}").partial({"x": "{row}"}, {"row"})
-    assert (partial.names, partial.render({"row": 1})) == (("row",), "{row} 1")
+    assert partial.names == ("row",)
+    assert partial.render({"row": 1}) == "{row} 1"
 
 
 @seeded

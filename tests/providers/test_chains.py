@@ -45,7 +45,9 @@ def deltas(events):
 async def test_a_healthy_primary_leaves_the_fallback_alone(fallback):
     with Upstream(answer("mine")) as primary:
         reply = await ask(with_model_fallback([primary.model("groq/p"), fallback.model()]))
-    assert (reply.text, reply.model, fallback.connections) == ("mine", "groq/p", 0)
+    assert reply.text == "mine"
+    assert reply.model == "groq/p"
+    assert fallback.connections == 0
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,8 @@ async def test_a_refused_connection_falls_back(fallback):
 async def test_a_refused_key_or_request_does_not_fall_back(fallback, script, status):
     with Upstream(script) as primary:
         error = await error_of(with_model_fallback([primary.model("groq/p"), fallback.model()]))
-    assert (error.http_status, fallback.connections) == (status, 0)
+    assert error.http_status == status
+    assert fallback.connections == 0
 
 
 async def test_context_overflow_can_be_sent_on_to_a_larger_model(fallback):
@@ -100,7 +103,9 @@ async def test_nothing_switches_after_output(fallback, ending, kind):
     with Upstream(stream(text("one two"), 0.2, end=ending)) as primary:
         first = primary.model("groq/p", idle_timeout=0.3 if ending == HANG else 60)
         error = await error_of(with_model_fallback([first, fallback.model()]))
-    assert (error.kind, error.partial_text, fallback.connections) == (kind, "one two", 0)
+    assert error.kind == kind
+    assert error.partial_text == "one two"
+    assert fallback.connections == 0
 
 
 async def test_a_restart_is_visible_and_sends_the_original_messages(fallback):
@@ -108,7 +113,8 @@ async def test_a_restart_is_visible_and_sends_the_original_messages(fallback):
         chained = with_model_fallback([primary.model("groq/p"), fallback.model()], restart_midstream=True)
         events, reply = await listen(chained)
     assert [type(event) for event in deltas(events)] == [TextDelta, Restarted, TextDelta, TextDelta]
-    assert (reply.text, reply.attempts[0].partial_text) == ("ok", "one two")
+    assert reply.text == "ok"
+    assert reply.attempts[0].partial_text == "one two"
     assert fallback.requests[0].json["messages"] == primary.requests[0].json["messages"]
 
 
@@ -122,7 +128,8 @@ async def test_a_hedges_loser_is_hung_up_on(fallback):
 async def test_when_all_are_down_the_last_error_has_every_attempt():
     with Upstream(refusal(429), refusal(503)) as server:
         error = await error_of(with_model_fallback([server.model("groq/p"), server.model("groq/f")]))
-    assert (error.model, [attempt.http_status for attempt in error.attempts]) == ("groq/f", [429, 503])
+    assert error.model == "groq/f"
+    assert [attempt.http_status for attempt in error.attempts] == [429, 503]
 
 
 @pytest.mark.parametrize("key", ["fake-f", None])
@@ -132,18 +139,24 @@ async def test_nothing_of_the_primarys_reaches_the_fallback(fallback, key, monke
         own = {"api_key": "fake-p", "headers": {"X-P": "1"}, "settings": {"extra_body": {"p_only": 1}}}
         await ask(with_model_fallback([primary.model("openai/p1", **own), fallback.model("openai/f1", api_key=key)]))
     [first], [second] = primary.requests, fallback.requests
-    assert (first.headers["authorization"], first.headers["x-p"], first.json["p_only"]) == ("Bearer fake-p", "1", 1)
+    assert first.headers["authorization"] == "Bearer fake-p"
+    assert first.headers["x-p"] == "1"
+    assert first.json["p_only"] == 1
     assert second.headers.get("authorization") == (key and f"Bearer {key}")
-    assert (second.json["model"], "x-p" in second.headers, "p_only" in second.json) == ("f1", False, False)
+    assert second.json["model"] == "f1"
+    assert "x-p" not in second.headers
+    assert "p_only" not in second.json
 
 
 async def test_the_winner_is_reported_live_and_on_replay():
     with Upstream(refusal(503, "no room"), stream(text("ok"), finish(), usage(7, 3, model="f1-0601"), DONE)) as server:
         agent = Agent([server.model("groq/p1"), server.model("groq/f1")], journal="runs.db")
         runs = [await agent.arun("hi"), await agent.arun("hi")]
-    assert ([run.replayed for run in runs], len(server.requests)) == ([False, True], 2)
+    assert [run.replayed for run in runs] == [False, True]
+    assert len(server.requests) == 2
     for run in runs:
-        assert (run.model, run.usage) == ("groq/f1", Usage(7, 3))
+        assert run.model == "groq/f1"
+        assert run.usage == Usage(7, 3)
         assert [(a.error, a.served_model) for a in run.attempts] == [("no room", None), (None, "f1-0601")]
     assert list(Journal("runs.db").attempts().model) == ["groq/p1", "groq/f1"]
 
@@ -178,5 +191,8 @@ async def test_only_a_whole_call_is_run_and_the_history_stays_valid(arguments, r
     with Upstream(stream(call("drop", arguments, id="a"), finish(reason), DONE), answer("done")) as server:
         run = await Agent(server.model(), tools=[drop], journal=":memory:").arun("hi")
     _, turn, result = server.requests[1].json["messages"]
-    assert (run.text, len(ran), turn["tool_calls"][0]["function"]["arguments"]) == ("done", times, "{}")
-    assert (result["tool_call_id"], result["content"] == "dropped") == ("a", bool(times))
+    assert run.text == "done"
+    assert len(ran) == times
+    assert turn["tool_calls"][0]["function"]["arguments"] == "{}"
+    assert result["tool_call_id"] == "a"
+    assert (result["content"] == "dropped") == bool(times)

@@ -63,7 +63,8 @@ async def test_a_stale_connection_is_retried_once_on_a_new_one(ending):
         model = server.model()
         assert [(await ask(model)).text for _ in range(2)] == ["one", "two"]
         assert (await error_of(model)).kind == "network"
-    assert (len(server.requests), server.connections) == (5, 3)
+    assert len(server.requests) == 5
+    assert server.connections == 3
 
 
 async def test_a_new_connection_is_not_retried():
@@ -99,7 +100,8 @@ def test_one_model_serves_many_event_loops_and_each_closes_its_sockets():
 
 def run_python(code, *arguments):
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     return done.stdout.split()
 
 
@@ -148,7 +150,8 @@ async def test_other_hosts_do_and_the_proxys_password_is_not_shown(monkeypatch):
         monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:hunter2@"))
         await ask(server.model())
         error = await error_of(server.model())
-    assert (proxy.requests[0].target, server.connections) == (f"{server.url}/v1/chat/completions", 0)
+    assert proxy.requests[0].target == f"{server.url}/v1/chat/completions"
+    assert server.connections == 0
     assert f"through the proxy {proxy.url} broke" in error.message
 
 

@@ -70,7 +70,9 @@ def quota_failure(quota_id):
 )
 async def test_the_status_and_the_code_decide_the_kind(status, fields, kind):
     error = await error_from(refusal(status, **fields))
-    assert (error.kind, error.http_status, error.model) == (kind, status, "openai-chat/m")
+    assert error.kind == kind
+    assert error.http_status == status
+    assert error.model == "openai-chat/m"
 
 
 async def test_exactly_the_statuses_of_an_outage_are_retryable():
@@ -118,7 +120,9 @@ async def test_exactly_the_statuses_of_an_outage_are_retryable():
 )
 async def test_an_error_inside_a_200_is_classified_like_a_status(provider, event, kind, status):
     error = await error_from(stream(event, DONE), f"{provider}/m")
-    assert (error.kind, error.http_status, error.partial_text) == (kind, status, "")
+    assert error.kind == kind
+    assert error.http_status == status
+    assert error.partial_text == ""
 
 
 @pytest.mark.parametrize(
@@ -136,7 +140,10 @@ async def test_some_of_anthropics_stop_reasons_are_failures(frames, kind):
 async def test_an_error_after_the_finish_reason_keeps_the_text_usage_and_cost():
     script = stream(frame(text("so")) + frame(finish()) + frame(usage(10, 5, error={"code": 502})) + DONE)
     error = await error_from(script, prices={"input": 1e6, "output": 2e6})
-    assert (error.kind, error.partial_text, error.usage, error.cost) == ("server", "so", Usage(10, 5), 20)
+    assert error.kind == "server"
+    assert error.partial_text == "so"
+    assert error.usage == Usage(10, 5)
+    assert error.cost == 20
 
 
 @pytest.mark.parametrize(
@@ -155,7 +162,8 @@ async def test_retry_hints(headers, seconds):
 
 async def test_a_retry_date_becomes_seconds():
     error = await error_from(refusal(402, headers={"retry-after": formatdate(time.time() + 1000, usegmt=True)}))
-    assert (error.kind, error.retry_after) == ("rate_limit", pytest.approx(1000, abs=100))
+    assert error.kind == "rate_limit"
+    assert error.retry_after == pytest.approx(1000, abs=100)
 
 
 @pytest.mark.parametrize("vendor", PROTOCOLS, ids=provider_of)
@@ -228,11 +236,9 @@ def forever(*steps):
 async def test_silence_after_output_is_a_partial_failure(rest, first, idle):
     script = chain([HEAD, chunk(frame(text("one")))], rest())
     error = await error_from(script, first_output_timeout=first, idle_timeout=idle)
-    assert (error.kind, error.partial_text, error.message) == (
-        "timeout",
-        "one",
-        f"No more output came within {idle} s.",
-    )
+    assert error.kind == "timeout"
+    assert error.partial_text == "one"
+    assert error.message == f"No more output came within {idle} s."
 
 
 async def test_the_idle_deadline_does_not_apply_before_the_first_output():

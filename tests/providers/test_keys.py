@@ -48,7 +48,8 @@ async def test_a_vendors_key_goes_to_that_vendor_alone(
         monkeypatch.setenv(variable, f"\ufeff {KEY}\r\n")
         await error_of(model)
         error = await error_of(other.model(f"{provider}/m"))
-    assert (vendor.requests[0].headers[header], vendor.requests[0].target) == (value, target)
+    assert vendor.requests[0].headers[header] == value
+    assert vendor.requests[0].target == target
     assert KEY not in echo(other.requests[0])
     assert "is not sent to another URL" in str(error)
 
@@ -61,14 +62,17 @@ async def test_the_base_url_variable_and_a_named_variable_are_trusted(monkeypatc
         await ask(other.model("openai/m", api_key_name="OPENAI_API_KEY"))
     for server in (configured, other):
         [request] = server.requests
-        assert (request.target, request.headers["authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+        assert request.target == "/v1/chat/completions"
+        assert request.headers["authorization"] == f"Bearer {KEY}"
 
 
 async def test_a_fallbacks_missing_key_is_reported_before_any_request(move_vendor):
     with Upstream(answer("ok")) as server:
         move_vendor("anthropic", server)
         error = await error_of(with_model_fallback([server.model(), "anthropic/m"]))
-    assert (error.kind, error.model, server.connections) == ("auth", "anthropic/m", 0)
+    assert error.kind == "auth"
+    assert error.model == "anthropic/m"
+    assert server.connections == 0
     assert "ANTHROPIC_API_KEY" in str(error)
 
 
@@ -89,7 +93,8 @@ async def test_a_held_key_is_used_but_never_pickled_or_exported(move_vendor):
 async def test_a_damaged_key_is_refused_unsent_and_unquoted(key):
     with Upstream(answer("ok")) as server:
         error = await error_of(server.model(api_key=key))
-    assert (error.kind, server.connections) == ("auth", 0)
+    assert error.kind == "auth"
+    assert server.connections == 0
     assert "12345" not in everything_about(error)
 
 
@@ -137,7 +142,8 @@ async def test_a_password_in_the_url_is_sent_as_basic_auth_and_never_shown():
 async def test_a_redirect_is_not_followed():
     with Upstream(answer("ok")) as other, Upstream(whole(307, b"", {"location": other.url})) as server:
         error = await error_of(server.model(api_key=KEY))
-    assert (error.http_status, other.connections) == (307, 0)
+    assert error.http_status == 307
+    assert other.connections == 0
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,8 @@ async def test_an_endpoint_of_ones_own(monkeypatch):
         assert "LAB_API_KEY" in str(await error_of(resolve_model("lab/m")))
         monkeypatch.setenv("LAB_API_KEY", "k")
         assert (await ask(resolve_model("lab:m"))).model == "lab/m"
-    assert (server.requests[0].target, server.requests[0].headers["x-api-key"]) == ("/v1/messages", "k")
+    assert server.requests[0].target == "/v1/messages"
+    assert server.requests[0].headers["x-api-key"] == "k"
 
 
 def test_a_factory_gets_the_options_that_it_takes():
@@ -150,7 +151,8 @@ async def test_the_endpoint_and_key_reach_the_primarys_provider_and_extras_the_p
         for model in resolve_candidates("groq/a,b,vllm/c", api_base=custom.url, api_key_name="MINE", settings=settings):
             await ask(model)
     sent = [(r.json["seed"], "x" in r.json, "authorization" in r.headers) for r in custom.requests + local.requests]
-    assert (sent, len(local.requests)) == ([(1, True, True), (1, False, True), (1, False, False)], 1)
+    assert sent == [(1, True, True), (1, False, True), (1, False, False)]
+    assert len(local.requests) == 1
 
 
 async def test_a_vendors_model_is_priced_from_the_list(move_vendor):

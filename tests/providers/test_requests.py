@@ -204,7 +204,9 @@ async def test_a_mistaken_setting_is_refused(settings, words):
 async def test_a_strict_schema_is_closed_and_keeps_its_limits_as_words():
     sent = (await body_for("openai-responses/gpt-4o", asking_for(Label)))["text"]["format"]
     schema = sent["schema"]
-    assert (sent["name"], sent["strict"], schema["required"]) == ("Label_int_", True, list(Label.model_fields))
+    assert sent["name"] == "Label_int_"
+    assert sent["strict"] is True
+    assert schema["required"] == list(Label.model_fields)
     assert schema["additionalProperties"] is schema["$defs"]["Part"]["additionalProperties"] is False
     assert schema["$defs"]["Part"]["properties"].keys() == {"title"}
     assert schema["properties"]["score"]["description"] == 'From one up. {"default": 3, "minimum": 1}'
@@ -212,7 +214,8 @@ async def test_a_strict_schema_is_closed_and_keeps_its_limits_as_words():
 
 async def test_a_schema_that_cannot_be_closed_is_sent_as_it_is():
     sent = (await body_for("openai-chat/gpt-4o", asking_for(Counts)))["response_format"]["json_schema"]
-    assert (sent["strict"], sent["schema"]) == (False, Counts.model_json_schema())
+    assert sent["strict"] is False
+    assert sent["schema"] == Counts.model_json_schema()
 
 
 @pytest.mark.parametrize(
@@ -235,8 +238,6 @@ async def test_a_schema_that_cannot_be_closed_is_sent_as_it_is():
 )
 async def test_a_schema_is_enforced_where_it_can_be_and_otherwise_stated(spec, asked, enforced, in_words):
     sent = json.dumps(await body_for(spec, asked))
-    assert ('"json_schema"' in sent or "responseJsonSchema" in sent, "fit this JSON Schema" in sent) == (
-        enforced,
-        in_words,
-    )
+    assert ('"json_schema"' in sent or "responseJsonSchema" in sent) == enforced
+    assert ("fit this JSON Schema" in sent) == in_words
     assert "Be brief." in sent

@@ -32,10 +32,14 @@ async def test_reasoning_text_and_parallel_calls_stream_and_add_up(vendor):
     assert ["".join(e.name + e.arguments for e in events[2:] if e.position == n) for n in (0, 1)] == [
         f"add{arguments}" for arguments in ARGUMENTS
     ]
-    assert (reply.message.reasoning, reply.text, reply.finish_reason) == ("hm", "Adding.", "tool_calls")
+    assert reply.message.reasoning == "hm"
+    assert reply.text == "Adding."
+    assert reply.finish_reason == "tool_calls"
     assert [made.arguments for made in reply.tool_calls] == ARGUMENTS
     assert len({made.id for made in reply.tool_calls} - {""}) == 2
-    assert (reply.model, reply.message.origin, reply.usage) == (vendor.spec, vendor.spec, Usage(7, 3))
+    assert reply.model == vendor.spec
+    assert reply.message.origin == vendor.spec
+    assert reply.usage == Usage(7, 3)
 
 
 @pytest.mark.parametrize("vendor", PROTOCOLS, ids=provider_of)
@@ -43,7 +47,9 @@ async def test_a_stream_with_no_finish_signal_is_an_error(vendor):
     frames = vendor.says("The total is 4")
     cut = frames[:2] if vendor.provider == "groq" else frames[:-1]
     error = await error_from(stream(*cut), vendor.spec)
-    assert (error.kind, error.partial_text, error.model) == ("incomplete", "The total is 4", vendor.spec)
+    assert error.kind == "incomplete"
+    assert error.partial_text == "The total is 4"
+    assert error.model == vendor.spec
 
 
 @pytest.mark.parametrize("reason", [None, "", "null"])
@@ -75,7 +81,8 @@ async def test_done_proves_nothing_outside_chat_completions(vendor):
 )
 async def test_what_compatible_servers_send_is_an_answer(script):
     reply = await reply_to(script)
-    assert (reply.text, reply.finish_reason) == ("ok", "stop")
+    assert reply.text == "ok"
+    assert reply.finish_reason == "stop"
 
 
 @pytest.mark.parametrize("vendor", PROTOCOLS[1:3], ids=provider_of)
@@ -106,7 +113,8 @@ def incomplete(reason):
 )
 async def test_a_finished_reply_that_is_empty_or_short_shows_its_reason(provider, frames, words, reason):
     reply = await reply_to(stream(*frames), f"{provider}/m")
-    assert (reply.text, reply.finish_reason) == (words, reason)
+    assert reply.text == words
+    assert reply.finish_reason == reason
 
 
 async def test_utf8_split_at_every_byte():
@@ -149,7 +157,9 @@ async def test_pieces_with_no_index_are_matched_by_id():
 async def test_empty_strings_never_overwrite_a_field_or_start_a_call():
     pieces = call("sq", '{"n":', id="a", index=0), call("", "2}", id="", index=0), call("", "", id="", index=1)
     [made] = (await reply_to(stream(*pieces, finish("tool_calls")))).tool_calls
-    assert (made.id, made.name, made.arguments) == ("a", "sq", '{"n":2}')
+    assert made.id == "a"
+    assert made.name == "sq"
+    assert made.arguments == '{"n":2}'
 
 
 @pytest.mark.parametrize(
@@ -195,7 +205,8 @@ async def test_the_call_in_which_a_reply_is_cut_is_marked_and_not_repaired(argum
 @pytest.mark.parametrize("ending", [[finish("stop"), DONE], [DONE]])
 async def test_a_whole_call_counts_whatever_the_finish_reason(ending):
     reply = await reply_to(stream(call("sq", '{"n":2}', id="a"), *ending))
-    assert (reply.finish_reason, reply.tool_calls[0].cut_off) == ("tool_calls", False)
+    assert reply.finish_reason == "tool_calls"
+    assert reply.tool_calls[0].cut_off is False
 
 
 async def test_extras_on_a_call_go_back_to_that_model_alone():

@@ -60,7 +60,8 @@ def test_a_stream_tells_the_story_in_order_and_a_replay_gives_the_text(agent):
     story = [type(event).__name__ for event in heard if "Delta" not in type(event).__name__]
     attempt = ["AttemptStarted", "AttemptEnded"]
     assert story[:7] == ["RunStarted", "StepStarted", *attempt, *attempt, "Pinned"]
-    assert (sorted(story[7:11]), story[11:]) == (["ToolEnded"] * 2 + ["ToolStarted"] * 2, ["StepStarted", *attempt])
+    assert sorted(story[7:11]) == ["ToolEnded"] * 2 + ["ToolStarted"] * 2
+    assert story[11:] == ["StepStarted", *attempt]
     for each in (heard, agent.stream("go")):
         assert "".join(event.text for event in each if isinstance(event, TextDelta)) == stream.result().text
 
@@ -70,7 +71,8 @@ def test_leaving_a_stream_interrupts_the_run_and_it_resumes():
     agent = Agent(model)
     with agent.stream("go") as stream:
         next(event for event in stream if isinstance(event, TextDelta))
-    assert (stream.run.status, stream.run.attempts[0].partial_text) == ("interrupted", "one")
+    assert stream.run.status == "interrupted"
+    assert stream.run.attempts[0].partial_text == "one"
     model.set(pace=0)
     assert agent.resume(stream.run.id).text == "one two"
 
@@ -156,7 +158,8 @@ def test_repair_is_bounded_and_running_again_goes_on():
     model = simulate("no", "no", "no", {"title": "a", "stars": 1})
     with pytest.raises(ModelError, match="does not fit") as raised:
         Agent(model, output=Label).run("go")
-    assert (raised.value.kind, model.request_count) == ("invalid_output", 3)
+    assert raised.value.kind == "invalid_output"
+    assert model.request_count == 3
     assert Agent(model, output=Label).run("go").output.stars == 1
 
 
@@ -231,7 +234,8 @@ def test_a_text_file_is_the_same_however_it_was_saved():
     for saved in (b"a\nb\n", b"\xef\xbb\xbfa\r\nb\r\n\r\n", b"a\rb"):
         Path("notes.txt").write_bytes(saved)
         texts.append(agent.run("read", attach="notes.txt").text)
-    assert (len(agent.journal.runs()), "a\nb" in texts[0]) == (1, True)
+    assert len(agent.journal.runs()) == 1
+    assert "a\nb" in texts[0]
     with pytest.raises(UsageError, match=r"Did you mean 'notes\.txt'"):
         agent.run("read", attach="note.txt")
     Path("notes.txt").write_text("a", "utf-16")
@@ -307,7 +311,9 @@ def test_errors_cross_processes():
     with pytest.raises(ModelError) as raised:
         Agent(["sim/429", "sim/401"]).run("hi")
     copy = pickle.loads(pickle.dumps(raised.value))
-    assert (str(copy), copy.kind, copy.attempts) == (str(raised.value), "auth", raised.value.attempts)
+    assert str(copy) == str(raised.value)
+    assert copy.kind == "auth"
+    assert copy.attempts == raised.value.attempts
 
 
 def test_the_public_names():

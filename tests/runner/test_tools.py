@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 from nbfallback import Agent, UsageError, resolve_model, tool
 from nbfallback.messages import ToolCall
-from nbfallback.runner.results import LONGEST_RESULT
 from nbfallback.simulator import call, simulate
+from nbfallback.values import LONGEST_RESULT
 
 
 def told(function, *replies):
@@ -54,7 +54,8 @@ def search(
 
 
 def test_the_schema_comes_from_the_signature_and_docstring_and_the_function_stays_callable():
-    assert (search.spec.name, search.spec.description) == ("search", "Find listings.")
+    assert search.spec.name == "search"
+    assert search.spec.description == "Find listings."
     assert search.spec.parameters == {
         "type": "object",
         "additionalProperties": False,
@@ -66,7 +67,8 @@ def test_the_schema_comes_from_the_signature_and_docstring_and_the_function_stay
             "_tags": {},
         },
     }
-    assert (search("Oslo", None), search.__doc__[:4]) == (["Oslo", "NoneType", 3, ()], "Find")
+    assert search("Oslo", None) == ["Oslo", "NoneType", 3, ()]
+    assert search.__doc__[:4] == "Find"
 
 
 def test_arguments_arrive_as_their_types():

@@ -88,7 +88,8 @@ async def test_arguments_come_from_the_prompt():
     add, email = spec("add", a="integer", b="number"), spec("send_email", to="string", subject="string")
     assert await calls("Add 2 and -3.5", add, email) == [("add", {"a": 2, "b": -3.5})]
     [(name, arguments)] = await calls("Email ada@example.org the report", add, email)
-    assert (name, arguments["to"]) == ("send_email", "ada@example.org")
+    assert name == "send_email"
+    assert arguments["to"] == "ada@example.org"
     assert await calls("Go", spec("bump"), ToolSpec("ping", "", {})) == [("bump", {}), ("ping", {})]
     assert await calls("What about New York?", MEAN_PRICE) == [("mean_price", {"city": "New York"})]
 
@@ -96,7 +97,8 @@ async def test_arguments_come_from_the_prompt():
 async def test_an_enum_follows_the_prompt_even_when_the_instruction_lists_every_value():
     for value in ("positive", "negative", "neutral"):
         label = await structured(Label, f"Is it positive, negative or neutral? Very {value.upper()}, 4 stars.")
-        assert (label.sentiment, label.stars) == (value, 4)
+        assert label.sentiment == value
+        assert label.stars == 4
 
 
 async def test_output_varies_with_the_prompt_and_with_nothing_else():

@@ -15,7 +15,10 @@ pytestmark = pytest.mark.anyio
 async def test_an_early_fault_is_labelled_and_never_reaches_the_model():
     model = simulate("Fine.", name="live")
     error = await failure(inject(model, 429, retry_after=3))
-    assert (error.model, error.kind, error.retry_after, error.injected) == ("sim/live", "rate_limit", 3, True)
+    assert error.model == "sim/live"
+    assert error.kind == "rate_limit"
+    assert error.retry_after == 3
+    assert error.injected is True
     assert "Injected" in str(error)
     assert model.request_count == 0
 
@@ -26,7 +29,9 @@ async def test_an_early_fault_is_labelled_and_never_reaches_the_model():
 )
 async def test_a_cut_keeps_the_text_so_far(fault, text, partial):
     error = await failure(inject(simulate(text), fault))
-    assert (error.kind, error.partial_text, error.injected) == ("incomplete", partial, True)
+    assert error.kind == "incomplete"
+    assert error.partial_text == partial
+    assert error.injected is True
 
 
 async def test_a_retry_gets_the_real_answer():
@@ -37,7 +42,8 @@ async def test_a_retry_gets_the_real_answer():
 
 async def test_the_model_s_own_error_is_not_called_injected():
     error = await failure(inject("sim/401", "midstream"))
-    assert (error.kind, error.injected) == ("auth", False)
+    assert error.kind == "auth"
+    assert error.injected is False
 
 
 async def test_a_stall_over_a_real_client_lasts_as_long_as_its_timeout():
@@ -52,7 +58,8 @@ async def test_a_stall_over_a_real_client_lasts_as_long_as_its_timeout():
 def test_spec_and_price_are_kept_and_identity_is_not():
     model = simulate("Fine.", price=2)
     once = inject(model, 429)
-    assert (once.spec, once.price(Usage(10**6))) == (model.spec, 2)
+    assert once.spec == model.spec
+    assert once.price(Usage(10**6)) == 2
     variants = [model, once, inject(model, 503), inject(model, 429, times=1), inject(inject(model, 503), 429)]
     assert len({str(identity_of(variant)) for variant in variants}) == len(variants)
 

@@ -80,4 +80,5 @@ async def test_a_failure(server, protocol, name):
 async def test_a_failure_with_no_status_line_of_its_own(server, protocol, name, timeouts):
     theirs = await failure(server.model(name, protocol, **timeouts))
     ours = await failure(resolve_model(f"sim/{name}", **timeouts))
-    assert (theirs.kind, theirs.partial_text) == (ours.kind, ours.partial_text)
+    assert theirs.kind == ours.kind
+    assert theirs.partial_text == ours.partial_text

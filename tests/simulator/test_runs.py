@@ -30,4 +30,6 @@ def test_the_same_demonstration_replays_and_a_changed_one_runs():
     assert run(simulate("One.")).replayed
     assert run(simulate("Two.")).text == "Two."
     broken = run(inject(simulate("Two."), 429))
-    assert (broken.replayed, broken.model, broken.attempts[0].injected) == (False, "sim/ok", True)
+    assert broken.replayed is False
+    assert broken.model == "sim/ok"
+    assert broken.attempts[0].injected is True

@@ -29,7 +29,9 @@ async def test_deltas_are_never_empty_and_add_up_to_the_reply():
     assert "".join(e.text for e in events if isinstance(e, ReasoningDelta)) == "Let me see."
     arguments = "".join(e.arguments for e in events if isinstance(e, ToolCallDelta))
     assert json.loads(arguments) == json.loads(response.tool_calls[0].arguments) == {"a": 1, "b": "two words"}
-    assert (response.finish_reason, response.model, response.cost) == ("tool_calls", "sim/scripted", 0.0)
+    assert response.finish_reason == "tool_calls"
+    assert response.model == "sim/scripted"
+    assert response.cost == 0.0
 
 
 async def test_a_fresh_model_picks_up_where_the_history_is_and_quotes_it():
@@ -81,12 +83,15 @@ async def test_faults_take_turns_before_the_reply_that_follows_them():
 async def test_a_fault_can_wait_for_a_later_step():
     model, request = simulate(call("stock"), ["one two three four", fail("midstream")]), as_request("Go")
     error = await failure(model, answered(request, await ask(model, request), "3"))
-    assert (error.kind, error.partial_text) == ("incomplete", "one two")
+    assert error.kind == "incomplete"
+    assert error.partial_text == "one two"
 
 
 async def test_a_limit_cuts_text_and_marks_a_call_as_cut_off():
     short = await ask(resolve_model("sim/echo", settings={"max_tokens": 2}), "one two three")
-    assert (short.text, short.finish_reason, short.usage.output_tokens) == ("one two", "length", 2)
+    assert short.text == "one two"
+    assert short.finish_reason == "length"
+    assert short.usage.output_tokens == 2
     cut = await ask(simulate(call("note", text="one two three four five"), finish_reason="length"))
     assert [(c.arguments, c.cut_off) for c in cut.tool_calls] == [('{"text":"one two', True)]
     assert (await ask(simulate(ToolCall("", "note", "{", cut_off=True)))).finish_reason == "length"
@@ -96,14 +101,16 @@ async def test_requests_are_all_counted_but_only_the_latest_kept():
     model = simulate("Yes.")
     for number in range(250):
         await ask(model, str(number))
-    assert (model.request_count, len(model.requests)) == (250, 100)
+    assert model.request_count == 250
+    assert len(model.requests) == 100
     assert model.requests[-1].messages[0].text == "249"
 
 
 async def test_a_model_survives_pickling():
     model = pricing()
     copy = pickle.loads(pickle.dumps(model))
-    assert (copy.identity, await ask(copy)) == (model.identity, await ask(model))
+    assert copy.identity == model.identity
+    assert await ask(copy) == await ask(model)
 
 
 def test_identity_tells_demonstrations_apart():

@@ -74,9 +74,12 @@ def parts(chunks):
 def test_chat_completions(gpt, stream):
     reply = chat(gpt, stream, "booking")
     said, usage = reply.choices[0].message, reply.usage
-    assert (said.content, said.reasoning_content, reply.choices[0].finish_reason) == (TEXT, REASONING, "tool_calls")
+    assert said.content == TEXT
+    assert said.reasoning_content == REASONING
+    assert reply.choices[0].finish_reason == "tool_calls"
     assert [(c.function.name, json.loads(c.function.arguments)) for c in said.tool_calls] == CALLS
-    assert (usage.prompt_tokens, usage.completion_tokens) == (INPUT_TOKENS, OUTPUT_TOKENS)
+    assert usage.prompt_tokens == INPUT_TOKENS
+    assert usage.completion_tokens == OUTPUT_TOKENS
     results = [
         {"role": "tool", "tool_call_id": call.id, "content": result}
         for call, result in zip(said.tool_calls, RESULTS, strict=True)
@@ -88,9 +91,12 @@ def test_chat_completions(gpt, stream):
 def test_responses(gpt, stream):
     reply = respond(gpt, stream, "booking")
     thought, _, *calls = reply.output
-    assert (reply.output_text, thought.summary[0].text, reply.status) == (TEXT, REASONING, "completed")
+    assert reply.output_text == TEXT
+    assert thought.summary[0].text == REASONING
+    assert reply.status == "completed"
     assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (INPUT_TOKENS, OUTPUT_TOKENS)
+    assert reply.usage.input_tokens == INPUT_TOKENS
+    assert reply.usage.output_tokens == OUTPUT_TOKENS
     assert reply.usage.output_tokens_details.reasoning_tokens == REASONING_TOKENS
     results = [
         {"type": "function_call_output", "call_id": call.call_id, "output": result}
@@ -103,10 +109,13 @@ def test_responses(gpt, stream):
 def test_anthropic(claude, stream):
     reply = message(claude, stream, "booking")
     thought, text, *calls = reply.content
-    assert (text.text, thought.thinking, reply.stop_reason) == (TEXT, REASONING, "tool_use")
+    assert text.text == TEXT
+    assert thought.thinking == REASONING
+    assert reply.stop_reason == "tool_use"
     assert thought.signature
     assert [(call.name, call.input) for call in calls] == CALLS
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (INPUT_TOKENS, OUTPUT_TOKENS)
+    assert reply.usage.input_tokens == INPUT_TOKENS
+    assert reply.usage.output_tokens == OUTPUT_TOKENS
     results = [
         {"type": "tool_result", "tool_use_id": call.id, "content": result}
         for call, result in zip(calls, RESULTS, strict=True)
@@ -178,7 +187,8 @@ def test_openai_errors(gpt, ask, stream, model, error, code):
 def test_anthropic_errors(claude, model, status, kind):
     with pytest.raises(anthropic.APIStatusError) as caught:
         message(claude, True, model)
-    assert (caught.value.status_code, caught.value.body["error"]["type"]) == (status, kind)
+    assert caught.value.status_code == status
+    assert caught.value.body["error"]["type"] == kind
 
 
 @pytest.mark.parametrize(
@@ -193,7 +203,8 @@ def test_anthropic_errors(claude, model, status, kind):
 def test_gemini_errors(gemini, model, code, status):
     with pytest.raises(genai_errors.APIError) as caught:
         generate(gemini, True, model)
-    assert (caught.value.code, caught.value.status) == (code, status)
+    assert caught.value.code == code
+    assert caught.value.status == status
 
 
 def test_an_sdk_s_own_retry_gets_past_a_flaky_model(gpt, server):

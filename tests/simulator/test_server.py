@@ -42,11 +42,16 @@ def raw(server, data):
 def test_one_connection_outlasts_answers_and_errors_which_are_all_logged(server, http):
     names = ["primary", "429", "overloaded", "midstream", "sim/primary"]
     assert [http.post(CHAT, json=body(name)).status_code for name in names] == [200, 429, 200, 200, 200]
-    assert (server.connection_count, server.request_count()) == (1, 5)
-    assert (server.request_count("primary"), server.request_count("backup")) == (2, 0)
+    assert server.connection_count == 1
+    assert server.request_count() == 5
+    assert server.request_count("primary") == 2
+    assert server.request_count("backup") == 0
     assert [entry.outcome for entry in server.log] == ["ok", "429", "overloaded", "midstream", "ok"]
     first = server.log[0]
-    assert (first.model, first.protocol, first.prompt, first.step) == ("primary", "openai-chat", "Hello", 0)
+    assert first.model == "primary"
+    assert first.protocol == "openai-chat"
+    assert first.prompt == "Hello"
+    assert first.step == 0
 
 
 def test_health_changes_between_requests(server, http):
@@ -115,7 +120,8 @@ def test_closing_ends_open_requests_and_frees_the_port(server, http):
 )
 def test_a_malformed_request_gets_the_protocol_s_400(server, http, path, field, value, content):
     reply = http.post(path, content=content)
-    assert (reply.status_code, reply.json()["error"][field]) == (400, value)
+    assert reply.status_code == 400
+    assert reply.json()["error"][field] == value
     assert server.request_count() == 0
 
 
@@ -157,7 +163,8 @@ def test_requests_sent_together_are_answered_in_order(server):
 def test_a_script_that_raises_says_so():
     with serve(simulate(lambda request: 1 / 0, name="broken")) as server:
         reply = httpx.post(server.url + CHAT, json=body("broken"), trust_env=False, timeout=60)
-    assert (reply.status_code, "ZeroDivisionError" in reply.text) == (400, True)
+    assert reply.status_code == 400
+    assert "ZeroDivisionError" in reply.text
 
 
 def test_mistakes_are_named(server):

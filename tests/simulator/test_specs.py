@@ -30,7 +30,10 @@ async def test_a_fault_strikes_before_any_output(name, kind, status):
         async with model.stream("Hello") as stream:
             await anext(stream)
     error = caught.value
-    assert (error.model, error.kind, error.http_status, error.cost) == (f"sim/{name}", kind, status, 0.0)
+    assert error.model == f"sim/{name}"
+    assert error.kind == kind
+    assert error.http_status == status
+    assert error.cost == 0.0
 
 
 @pytest.mark.parametrize(("name", "kind"), [("midstream", "incomplete"), ("freeze", "timeout")])
@@ -92,7 +95,8 @@ async def test_health_changes_an_answer_under_way():
         async with model.stream("Go") as stream:
             async for _ in stream:
                 model.set("503")
-    assert (caught.value.http_status, caught.value.partial_text) == (503, "one")
+    assert caught.value.http_status == 503
+    assert caught.value.partial_text == "one"
     model.set("ok")
     assert await outcome(model) == "ok"
 

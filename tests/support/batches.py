@@ -42,7 +42,8 @@ def weather_an_outage_and_three_kills(journal, rows, jobs):
             del kills[0], frozen[:]
         result = label_rows(server.url, journal, rows, jobs)
         log = server.log
-        assert label_rows(server.url, journal, rows, jobs).equals(result) and len(server.log) == len(log)
+        assert label_rows(server.url, journal, rows, jobs).equals(result)
+        assert len(server.log) == len(log)
 
     assert result["text"].tolist() == [f"Answer {n}" for n in range(rows)]
     for requests, finished in finished_by:

@@ -35,4 +35,5 @@ def test_the_widget_moves_and_gives_way_to_a_card_that_is_saved(lab):  # noqa: F
     assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
     saved = [each.get("data", {}) for each in lab.save().cells[1].outputs]
     assert any("Interrupted" in data.get("text/html", "") for data in saved)
-    assert not any(WIDGET in data for data in saved) and not lab.outside_requests
+    assert not any(WIDGET in data for data in saved)
+    assert not lab.outside_requests

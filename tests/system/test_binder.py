@@ -69,7 +69,8 @@ def test_jupyter_opens_the_first_lesson(checkout, image):
         finally:
             server.terminate()
             server.communicate()
-    assert (page.status_code, page.url.path) == (200, f"/lab/tree/notebooks/{NOTEBOOKS[0]}")
+    assert page.status_code == 200
+    assert page.url.path == f"/lab/tree/notebooks/{NOTEBOOKS[0]}"
 
 
 def fill_in_solutions(notebook):

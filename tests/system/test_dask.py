@@ -72,7 +72,8 @@ def test_a_worker_is_killed_between_steps_and_every_row_is_finished_with_one_wri
     assert result["text"].tolist() == [f"sent {n}" for n in range(300)]
     rows, processes = zip(*(line.split() for line in marks(sent)), strict=True)
     assert sorted(map(int, rows)) == list(range(300))
-    assert len(set(processes)) >= WORKERS and str(os.getpid()) not in processes
+    assert len(set(processes)) >= WORKERS
+    assert str(os.getpid()) not in processes
 
 
 def test_a_worker_that_dies_inside_a_write_leaves_it_in_doubt_and_never_repeats_it(client, postgres_url, tmp_path):
@@ -86,7 +87,8 @@ def test_a_worker_that_dies_inside_a_write_leaves_it_in_doubt_and_never_repeats_
 
     agent = Agent(simulate(call(send, to="{prompt}"), "sent"), tools=[send], journal=postgres_url)
     result = agent.map(numbers(40), "{n}", jobs=6, client=client)
-    assert set(result["status"]) == {"done", "paused"} and "in doubt" in result["error"][20]
+    assert set(result["status"]) == {"done", "paused"}
+    assert "in doubt" in result["error"][20]
     for n, run_id in result.loc[result["status"] == "paused", "run_id"].items():
         run = agent.journal[run_id]
         run.resolve("ok", resume=False) if str(n) in marks(sent) else run.retry(resume=False)
@@ -102,7 +104,8 @@ def test_a_row_that_kills_every_worker_that_tries_it_fails_alone(client, postgre
 
     agent = Agent(simulate(call(look, at="{prompt}"), "seen"), tools=[look], journal=postgres_url)
     result = agent.map(numbers(3), "{n}", jobs=1, client=client)
-    assert result["status"].tolist() == ["done", "failed", "done"] and "worker died" in result["error"][1]
+    assert result["status"].tolist() == ["done", "failed", "done"]
+    assert "worker died" in result["error"][1]
 
 
 @pytest.mark.parametrize("database", ["postgres", "a file on this machine"])
@@ -123,7 +126,8 @@ def test_cool_downs_budget_and_stops_cover_the_whole_cluster(client, postgres_ur
         models = [server.model(name, prices={"input": 1e6, "output": 0}) for name in ("primary", "backup")]
         agent = Agent(models, journal=postgres_url)
         result = agent.map(numbers(200), "{n}", jobs=6, client=client)
-        assert statuses(result) == {"done": 200} and server.request_count("primary") < 24
+        assert statuses(result) == {"done": 200}
+        assert server.request_count("primary") < 24
         limit = result["cost"].sum() + 20 * result["cost"].max()
         with pytest.raises(LimitError, match="This batch has spent"):
             agent.replace(max_cost=limit).map(numbers(400), "{n}", jobs=6, client=client)
@@ -169,7 +173,8 @@ def test_a_journal_that_the_workers_cannot_share_is_refused_up_front(client, pos
         client.run(lambda: os.environ.update(PGDATABASE=theirs))
         with pytest.raises(JournalError, match="does not share the journal") as raised:
             Agent(server.model("ok"), journal=postgres.url("")).map(numbers(3), "{n}", client=client)
-        assert server.request_count() == 0 and PASSWORD not in str(raised.value)
+        assert server.request_count() == 0
+        assert PASSWORD not in str(raised.value)
 
 
 def test_what_cannot_reach_the_workers_is_refused(cluster, client):

@@ -126,7 +126,8 @@ def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):
 
     saved = lab.save()
     exported, _ = HTMLExporter().from_notebook_node(saved)
-    assert "Wins and failures" in exported and not re.search(r"<script>window.owned|<img[^>]*lure\.png", exported)
+    assert "Wins and failures" in exported
+    assert not re.search(r"<script>window.owned|<img[^>]*lure\.png", exported)
     saved.metadata["title"] = "changed, so that it is no longer trusted"
     nbformat.write(saved, lab.folder / "untrusted.ipynb")
     for name in ("test.ipynb", "untrusted.ipynb"):
@@ -138,4 +139,6 @@ def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):
         expect(output).not_to_contain_text("widget", use_inner_text=True)
         expect(output.locator("img, script, mjx-container")).to_have_count(0)
         assert lab.page.evaluate("window.owned") is None
-    assert requested and not [url for url in requested if "lure" in url] and not lab.outside_requests
+    assert requested
+    assert not [url for url in requested if "lure" in url]
+    assert not lab.outside_requests

@@ -191,4 +191,6 @@ def test_markup_from_outside_is_inert_and_loads_nothing(notebook):
             for summary in output.locator("summary").all():
                 summary.click()
             expect(output.locator("img, script, [onerror], [href^=javascript]")).to_have_count(0)
-        assert (page.page.evaluate("window.ran"), page.outside_requests, images.requests) == (None, [], [])
+        assert page.page.evaluate("window.ran") is None
+        assert page.outside_requests == []
+        assert images.requests == []

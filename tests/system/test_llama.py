@@ -34,7 +34,9 @@ async def test_it_streams_an_answer_with_usage(provider, url):
     assert "Paris" in reply.text
     assert len(events) > 1
     assert "".join(event.text for event in events if isinstance(event, TextDelta)) == reply.text
-    assert (reply.served_model, reply.usage.input_tokens > 5, reply.usage.output_tokens > 1) == ("smol", True, True)
+    assert reply.served_model == "smol"
+    assert reply.usage.input_tokens > 5
+    assert reply.usage.output_tokens > 1
 
 
 def weather_examples():
@@ -52,11 +54,9 @@ async def test_a_streamed_tool_call_goes_round_and_is_handed_to_another_protocol
     history = (*weather_examples(), user("What is the weather in Paris?"))
     events, reply = await listen(smol(caller, url), Request(history, tools=tools))
     [call] = reply.tool_calls
-    assert (call.name, json.loads(call.arguments), reply.finish_reason) == (
-        "get_weather",
-        {"city": "Paris"},
-        "tool_calls",
-    )
+    assert call.name == "get_weather"
+    assert json.loads(call.arguments) == {"city": "Paris"}
+    assert reply.finish_reason == "tool_calls"
     assert sum(isinstance(event, ToolCallDelta) for event in events) > 1
 
     history += (reply.message, Message("tool", (ToolResult(call.id, call.name, "23 C"),)))

@@ -24,7 +24,9 @@ def sender(url, during):
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 def test_a_restart_mid_run_is_ridden_out(postgres, postgres_url, mode):
     agent, model, sent = sender(postgres_url, lambda: (postgres.stop(mode), postgres.start()))
-    assert (agent.run("go", run_id="r").text, sent, model.request_count) == ("done", [1, 2], 3)
+    assert agent.run("go", run_id="r").text == "done"
+    assert sent == [1, 2]
+    assert model.request_count == 3
     assert agent.run("go", run_id="r").replayed
 
 
@@ -37,7 +39,9 @@ def test_a_server_that_stays_down_stops_the_run_with_no_duplicate(postgres, post
         postgres.start()
     with pytest.raises(RunPausedError, match="in doubt") as raised:
         agent.run("go", run_id="r")
-    assert (raised.value.run.resolve("sent").text, sent, model.request_count) == ("done", [1, 2], 3)
+    assert raised.value.run.resolve("sent").text == "done"
+    assert sent == [1, 2]
+    assert model.request_count == 3
 
 
 def test_it_shares_a_database_and_can_name_its_schema(postgres, postgres_url):

@@ -135,7 +135,8 @@ async def test_a_cut_over_a_socket_is_an_error_with_the_partial_text(name, endin
     last = last_unfinished_byte(recording)
     for length in (0, 3, last // 2, last):
         error, streamed = await recording.play([HEAD, chunk(recording.body[:length]), ending])
-        assert (error.kind, error.partial_text) == (kind, streamed)
+        assert error.kind == kind
+        assert error.partial_text == streamed
         assert recording.expect["text"].startswith(streamed)
 
 

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError
 from nbfallback.flags import Parser
 from nbfallback.notebook.options import split
+from nbfallback.text import did_you_mean
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from nbfallback.history import Journal
+    from nbfallback.journal import Journal
 
 TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "summary", "outcomes")
 _OF_ALL_RUNS = ("summary", "outcomes")
@@ -35,7 +36,7 @@ def parser() -> Parser:
 
 
 def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFrame | None":
-    from nbfallback.history import Journal
+    from nbfallback.journal import Journal
     from nbfallback.run import Run
 
     asked = parser().parse_intermixed_args(split(line))
@@ -63,7 +64,7 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
 
 
 def _named(word: str) -> "Journal":
-    from nbfallback.history import Journal
+    from nbfallback.journal import Journal
     from nbfallback.notebook.names import find_journal
 
     shell: Any = get_ipython()
@@ -96,7 +97,7 @@ def _table_and_run(asked: Namespace) -> tuple[str | None, str | None]:
 
 
 def _require_model(journal: "Journal", model: str) -> None:
-    from nbfallback.journal.totals import summarise
+    from nbfallback.store.queries import summarise
 
     known = [each.model for each in summarise(journal.store).candidates]
     if model not in known:

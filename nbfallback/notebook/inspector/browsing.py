@@ -1,26 +1,25 @@
 """What the inspector is looking at, with no widgets. Each `read_` method says whether anything changed."""
 
 from nbfallback.errors import UsageError
-from nbfallback.history import Journal
-from nbfallback.journal.listing import Filter, Holder, Listed, count_runs, find_runs, holders
-from nbfallback.journal.totals import Summary, summarise
+from nbfallback.journal import Journal
 from nbfallback.run import Run
+from nbfallback.store.queries import ClaimRow, RunFilter, RunRow, Summary, count_runs, find_claims, find_runs, summarise
 
 PAGE = 10
 
 
 class Browsing:
-    def __init__(self, journal: Journal, wanted: Filter, run_id: str | None = None, flags: str = "") -> None:
+    def __init__(self, journal: Journal, wanted: RunFilter, run_id: str | None = None, flags: str = "") -> None:
         self.journal, self.wanted = journal, wanted
         self.flags = flags
         """What a `%journal` line needs in order to reach this journal."""
         self.page = 0
-        self.rows: list[Listed] = []
+        self.rows: list[RunRow] = []
         self.matches = 0
         self.total = 0
         self.summary = Summary([], [])
         self.run: Run | None = journal[run_id] if run_id is not None else None
-        self.holder: Holder | None = None
+        self.holder: ClaimRow | None = None
         self.is_chosen = run_id is not None
         """Until the user picks a run, the newest is shown."""
         self._step: int | None = None
@@ -47,11 +46,11 @@ class Browsing:
 
     def read_page(self) -> bool:
         store, before = self.journal.store, (self.rows, self.matches, self.total)
-        self.total = count_runs(store, Filter())
-        self.matches = self.total if self.wanted == Filter() else count_runs(store, self.wanted)
+        self.total = count_runs(store, RunFilter())
+        self.matches = self.total if self.wanted == RunFilter() else count_runs(store, self.wanted)
         self.page = max(min(self.page, (self.matches - 1) // PAGE), 0)
         found = find_runs(store, self.wanted, True, PAGE, self.page * PAGE) if self.matches else []
-        self.rows = [Listed(*row) for row in found]
+        self.rows = [RunRow(*row) for row in found]
         return before != (self.rows, self.matches, self.total)
 
     def read_run(self) -> bool:
@@ -62,7 +61,7 @@ class Browsing:
             run_id = self.rows[0].run_id
         if run_id is None:
             return False
-        found = holders(self.journal.store, run_id)
+        found = find_claims(self.journal.store, run_id)
         holder = found[0]._replace(expires_at=None) if found else None  # a heartbeat is no news
         if self.run and holder and holder == self.holder and holder.seq == len(self.run.state.records):
             return False

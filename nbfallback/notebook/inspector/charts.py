@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
 
-from nbfallback.card import style
-from nbfallback.card.style import FILL, MONO, MUTED, NOTHING, SMALL, div, span
 from nbfallback.errors import describe
-from nbfallback.journal.totals import NOT_FAILURES, Candidate, Summary, Tally
 from nbfallback.notebook.inspector import parts
+from nbfallback.render import style
+from nbfallback.render.style import FILL, MONO, MUTED, NOTHING, SMALL, div, span
+from nbfallback.store.queries import NOT_FAILURES, ModelSummary, OutcomeCount, Summary
 
 MOST_CANDIDATES = 12
 _COLOURS = {
@@ -23,7 +23,7 @@ _COLOURS = {
     "skipped": style.GREY,
 }
 Segment = tuple[float, str]
-Chart = Callable[[Candidate], tuple[list[Segment], Markup]]
+Chart = Callable[[ModelSummary], tuple[list[Segment], Markup]]
 
 
 def overview(summary: Summary, runs: int, call: Callable[[str], Markup]) -> Markup:
@@ -46,14 +46,14 @@ def overview(summary: Summary, runs: int, call: Callable[[str], Markup]) -> Mark
     )
 
 
-def total_cost(candidates: Sequence[Candidate]) -> str:
+def total_cost(candidates: Sequence[ModelSummary]) -> str:
     known = sum(each.cost or 0.0 for each in candidates)
     if all(each.cost is not None for each in candidates):
         return style.money(known)
     return f"over {style.money(known)}" if known >= 0.0001 else "unknown"
 
 
-def _tiles(candidates: Sequence[Candidate], runs: int) -> Markup:
+def _tiles(candidates: Sequence[ModelSummary], runs: int) -> Markup:
     attempts, failures = sum(each.attempts for each in candidates), sum(each.failures for each in candidates)
     figures = {
         "Runs": f"{runs:,}",
@@ -71,7 +71,7 @@ def _tiles(candidates: Sequence[Candidate], runs: int) -> Markup:
     return div("display:flex;flex-wrap:wrap;gap:8px;padding:14px 14px 6px", *tiles)
 
 
-def _chart(candidates: Sequence[Candidate], plot: Chart) -> Markup:
+def _chart(candidates: Sequence[ModelSummary], plot: Chart) -> Markup:
     plots = [plot(each) for each in candidates]
     scale = max((sum(size for size, _ in segments) for segments, _ in plots), default=0.0) or 1.0
     return NOTHING.join(
@@ -99,18 +99,18 @@ def _key(colour: str, label: object) -> Markup:
     return span("white-space:nowrap;display:inline-block;margin-right:10px", swatch, span("opacity:0.8", label)) + " "
 
 
-def outcome_in_words(tally: Tally) -> str:
+def outcome_in_words(tally: OutcomeCount) -> str:
     return f"{tally.attempts:,} × {'won' if tally.outcome == 'ok' else style.one_line(describe(tally.outcome), 40)}"
 
 
-def _outcomes(tallies: list[Tally]) -> tuple[list[Segment], Markup]:
+def _outcomes(tallies: list[OutcomeCount]) -> tuple[list[Segment], Markup]:
     tallies.sort(key=lambda each: (each.outcome != "ok", each.outcome in NOT_FAILURES, -each.attempts))
     coloured = [(each, _COLOURS.get(each.outcome, style.RED)) for each in tallies]
     caption = NOTHING.join(_key(colour, outcome_in_words(each)) for each, colour in coloured)
     return [(each.attempts, colour) for each, colour in coloured], caption
 
 
-def _latency(each: Candidate) -> tuple[list[Segment], Markup]:
+def _latency(each: ModelSummary) -> tuple[list[Segment], Markup]:
     median, slow, pale = each.seconds_p50 or 0.0, each.seconds_p95 or 0.0, style.tint(style.BLUE, 0.35)
     caption = _key(style.BLUE, "median " + style.varying(style.duration(median)))
     caption += _key(pale, "95th percentile " + style.varying(style.duration(slow)))
@@ -121,6 +121,6 @@ def _latency(each: Candidate) -> tuple[list[Segment], Markup]:
     return [(median, style.BLUE), (slow - median, pale)], caption
 
 
-def _cost(each: Candidate) -> tuple[list[Segment], Markup]:
+def _cost(each: ModelSummary) -> tuple[list[Segment], Markup]:
     tokens = span(MUTED, f"tokens: {each.input_tokens:,} in, {each.output_tokens:,} out")
     return [(each.cost or 0.0, style.VIOLET)], _key(style.VIOLET, style.money(each.cost)) + tokens

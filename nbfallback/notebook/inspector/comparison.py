@@ -5,9 +5,9 @@ from difflib import SequenceMatcher
 
 from markupsafe import Markup
 
-from nbfallback.card import style
-from nbfallback.card.style import MUTED, NOTHING, div, span
 from nbfallback.notebook.inspector import parts
+from nbfallback.render import style
+from nbfallback.render.style import MUTED, NOTHING, div, span
 from nbfallback.run import Run
 
 MOST_ROWS = 80

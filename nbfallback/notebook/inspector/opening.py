@@ -5,15 +5,15 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from nbfallback.history import Journal
-from nbfallback.journal.listing import Filter
+from nbfallback.journal import Journal
 from nbfallback.notebook.inspector import views
 from nbfallback.notebook.inspector.browsing import Browsing
 from nbfallback.notebook.widgets import shows_widgets
+from nbfallback.store.queries import RunFilter
 
 
 def inspect(journal: Journal, filters: dict[str, Any], run_id: str | None, flags: str) -> None:
-    view = Browsing(journal, Filter(**filters), run_id, flags)
+    view = Browsing(journal, RunFilter(**filters), run_id, flags)
     if not shows_widgets():
         display(views.snapshot(view), raw=True)  # type: ignore[no-untyped-call]
         return

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from nbfallback.card import style
 from nbfallback.errors import NbfallbackError
 from nbfallback.notebook.inspector.parts import Bundle
 from nbfallback.notebook.widgets import Slot, close
+from nbfallback.render import style
 
 W = TypeVar("W", bound=widgets.DOMWidget)
 MOST_OPEN = 4

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup, escape
 
-from nbfallback.card import style
-from nbfallback.card.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, span
+from nbfallback.render import style
+from nbfallback.render.style import FILL, LINE, MONO, MUTED, NOTHING, SMALL, div, span
 
 Bundle = dict[str, str]
 CUT = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"

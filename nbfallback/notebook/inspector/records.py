@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from nbfallback.card import style
-from nbfallback.card.conversation import pretty, signature
-from nbfallback.card.style import FILL, MONO, MUTED, NOTHING, SMALL, div, one_line, span
 from nbfallback.errors import describe
-from nbfallback.journal import records as stored
-from nbfallback.journal.listing import Holder
-from nbfallback.journal.records import Entry, PinEntry, Record
 from nbfallback.notebook.inspector import parts
+from nbfallback.render import style
+from nbfallback.render.conversation import pretty, signature
+from nbfallback.render.style import FILL, MONO, MUTED, NOTHING, SMALL, div, one_line, span
 from nbfallback.runner.state import State
+from nbfallback.store import records as stored
+from nbfallback.store.queries import ClaimRow
+from nbfallback.store.records import Entry, PinEntry, Record
 
 MOST_RECORDS = 100
 _PIN_REASONS = {"won": "it won", "repinned": "repinned", "inherited": "inherited"}
@@ -52,7 +52,7 @@ def up_to(state: State, step: int) -> list[Record]:
     return state.records[: next(later, None) if step < len(state.steps) else None]
 
 
-def claim_in_words(holder: Holder | None) -> tuple[str, str, Markup]:
+def claim_in_words(holder: ClaimRow | None) -> tuple[str, str, Markup]:
     """A symbol, a colour and a phrase."""
     if holder is None or holder.pid is None:
         return "○", style.GREY, Markup("free")
@@ -62,7 +62,7 @@ def claim_in_words(holder: Holder | None) -> tuple[str, str, Markup]:
     return "✕", style.RED, "dead " + process
 
 
-def pin_and_claim(state: State | None, holder: Holder | None) -> Markup:
+def pin_and_claim(state: State | None, holder: ClaimRow | None) -> Markup:
     pin = state.pin if state else None
     model = (
         span(MONO, one_line(pin.model, 80)) + span(MUTED, f" · {_PIN_REASONS[pin.reason]}")

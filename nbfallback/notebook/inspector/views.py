@@ -5,14 +5,14 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from nbfallback.card import conversation, facts, style, timeline
-from nbfallback.card.html import footer, header, waiting_calls
-from nbfallback.card.plain import plain
-from nbfallback.card.style import LINE, MONO, MUTED, NOTHING, SMALL, div, one_line, span
-from nbfallback.journal.listing import Listed
 from nbfallback.notebook.inspector import charts, parts, records
 from nbfallback.notebook.inspector.browsing import PAGE, Browsing
+from nbfallback.render import conversation, facts, style, timeline
+from nbfallback.render.html import footer, header, waiting_calls
+from nbfallback.render.plain import plain
+from nbfallback.render.style import LINE, MONO, MUTED, NOTHING, SMALL, div, one_line, span
 from nbfallback.run import Run
+from nbfallback.store.queries import RunRow
 
 
 def place(view: Browsing) -> str:
@@ -37,7 +37,7 @@ def runs_call(view: Browsing) -> Markup:
     return call(view, "runs", *(f"--{name}={value}" for name, value in vars(view.wanted).items() if value))
 
 
-def run_row(row: Listed, chosen: bool) -> Markup:
+def run_row(row: RunRow, chosen: bool) -> Markup:
     status = facts.STATUSES[row.status]
     edge = f"border-left:3px solid {style.BLUE if chosen else 'transparent'}"
     fill = f"background:{style.tint(style.BLUE, 0.1)}" if chosen else ""

@@ -7,17 +7,17 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbfallback.card import style
-from nbfallback.card.html import waiting_calls
 from nbfallback.errors import RunPausedError
-from nbfallback.journal.listing import STATUSES, Filter
 from nbfallback.notebook.buttons import decision_buttons
 from nbfallback.notebook.inspector import parts, views
 from nbfallback.notebook.inspector.browsing import PAGE, Browsing
 from nbfallback.notebook.inspector.comparison import comparison
 from nbfallback.notebook.inspector.panel import Chore, Panel, button, column, html, make, reveal, row
 from nbfallback.notebook.widgets import close
+from nbfallback.render import style
+from nbfallback.render.html import waiting_calls
 from nbfallback.run import Run
+from nbfallback.store.queries import STATUSES, RunFilter
 
 RUNS, SUMMARY = "Runs", "Summary"
 TALK, RECORDS, FORK = "Conversation", "Records", "Fork and compare"
@@ -114,7 +114,7 @@ class Inspector(Panel):
     def _filter(self) -> None:
         view = self.view
         values = (control.value.strip() or None for control in (self._status, self._model, self._search))
-        view.wanted, view.page = Filter(*values), 0
+        view.wanted, view.page = RunFilter(*values), 0
         view.read_page()
         view.read_run()
 

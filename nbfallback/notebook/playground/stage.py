@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from nbfallback.errors import UsageError, did_you_mean
+from nbfallback.errors import UsageError, require_number
 from nbfallback.events import AttemptStarted, TextDelta
-from nbfallback.history import Journal
-from nbfallback.journal.listing import Holder, holders
+from nbfallback.journal import Journal
 from nbfallback.notebook.playground import scenario
 from nbfallback.notebook.playground.hints import next_hint
 from nbfallback.notebook.playground.process import WorkerProcess
 from nbfallback.notebook.playground.protocol import Job, Report
 from nbfallback.notebook.playground.story import LESSONS, Story, Worker
 from nbfallback.run import Run
-from nbfallback.runner.setup import require_number
 from nbfallback.simulator import call, serve, simulate
 from nbfallback.simulator.script import Scripted
+from nbfallback.store.queries import ClaimRow, find_claims
+from nbfallback.text import did_you_mean
 
 PACE = 0.16
 _STATES = {label: name for name, label in scenario.HEALTH.items()} | {name: name for name in scenario.HEALTH}
@@ -49,7 +49,7 @@ class Stage:
         """Held to read or change the story, and notified after each change."""
         self.changes = 0
         self.recorded: Run | None = None
-        self.holder: Holder | None = None
+        self.holder: ClaimRow | None = None
         """The current run and its claim, as `read_journal` last found them."""
         self.asked_at = 0.0
         self.first_output: float | None = None
@@ -138,7 +138,7 @@ class Stage:
 
     def read_journal(self) -> None:
         run_id = self.story.run_id
-        found = holders(self.journal.store, run_id) if run_id and not self.is_closed else []
+        found = find_claims(self.journal.store, run_id) if run_id and not self.is_closed else []
         if found and (holder := found[0]._replace(expires_at=None)) != self.holder:
             self.recorded, self.holder = self.journal[holder.run_id], holder
 

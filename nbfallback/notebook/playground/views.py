@@ -5,13 +5,13 @@ import time
 from markupsafe import Markup
 from msgspec.structs import replace
 
-from nbfallback.card import style, timeline
-from nbfallback.card.style import LINE, MONO, MUTED, SMALL, div, span
 from nbfallback.messages import Attempt
 from nbfallback.notebook.inspector import parts, records
 from nbfallback.notebook.playground.scenario import CANDIDATES, HEALTH, PROMPT, spec_of
 from nbfallback.notebook.playground.stage import Stage
 from nbfallback.notebook.playground.story import LESSONS, Beat, Story, Worker
+from nbfallback.render import style, timeline
+from nbfallback.render.style import LINE, MONO, MUTED, SMALL, div, span
 from nbfallback.runner.state import Step
 
 MOST_BEATS = 100

@@ -18,7 +18,7 @@ from nbfallback.events import Event, StepStarted
 from nbfallback.notebook.playground import scenario
 from nbfallback.notebook.playground.protocol import Ended, Held, Job, Report, encode_report
 from nbfallback.providers.registry import resolve_model
-from nbfallback.runner.tools import Tool, tool
+from nbfallback.tools.functions import Tool, tool
 
 
 def _send(report: Report) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from nbfallback.errors import ModelError
 from nbfallback.events import ModelEvent, ReasoningDelta, TextDelta, ToolCallDelta
-from nbfallback.messages import Json, Part, Reasoning, Text, ToolCall, well_formed
+from nbfallback.messages import Json, Part, Reasoning, Text, ToolCall
 from nbfallback.providers.handoff import parse_arguments
+from nbfallback.text import well_formed
 
 MAX_REPLY_SIZE = 16_000_000
 """In characters. The longest replies that models can write are a tenth of this."""

@@ -13,10 +13,11 @@ import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError
 from nbfallback.events import ModelEvent
-from nbfallback.messages import FinishReason, Message, Response, ToolCall, Usage, well_formed
+from nbfallback.messages import FinishReason, Message, Response, ToolCall, Usage
 from nbfallback.providers.failures import failure_in_stream, plain_text
 from nbfallback.providers.wire.draft import Draft
 from nbfallback.providers.wire.sse import EventParser
+from nbfallback.text import well_formed
 
 MAX_BODY_BYTES = 256 * 2**20
 

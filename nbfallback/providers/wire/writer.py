@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from nbfallback.messages import Image, Json, Message, Request, Text, ToolResult, well_formed
+from nbfallback.messages import Image, Json, Message, Request, Text, ToolResult
 from nbfallback.providers.handoff import NO_REPLY, paired_results, portable_turn
 from nbfallback.providers.presets import Dialect
 from nbfallback.providers.settings import Settings
+from nbfallback.text import well_formed
 
 
 class Writer(ABC):

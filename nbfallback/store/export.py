@@ -1,0 +1,246 @@
+"""Runs as JSON Lines: a line that opens the export, then each run followed by its records.
+
+The first line counts the runs and each run counts its records, so a cut anywhere is noticed. Exports that
+were joined end to end are an export too. Importing runs no code and changes no local run.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from nbfallback.errors import JournalError, UsageError
+from nbfallback.messages import Image, Message, Reasoning, Text, ToolCall
+from nbfallback.store.driver import Connection
+from nbfallback.store.records import (
+    CallEntry,
+    Entry,
+    Header,
+    OriginEntry,
+    PinEntry,
+    Progress,
+    Record,
+    RepairEntry,
+    RequestEntry,
+    ResponseEntry,
+    digest,
+)
+from nbfallback.store.rows import insert_records, insert_run, read_run
+from nbfallback.store.schema import FORMAT
+from nbfallback.store.store import Store
+from nbfallback.text import nearest_file
+
+LONGEST_LINE = 256 * 2**20
+
+
+class _Opening(msgspec.Struct, tag="nbfallback"):
+    format: int
+    runs: int
+
+
+class _RunLine(msgspec.Struct, tag="run"):
+    header: Header
+    progress: Progress
+
+
+_Line = _Opening | _RunLine | Record
+
+
+class Imported(NamedTuple):
+    added: list[str]
+    unchanged: list[str]
+    """Already here, with the same records."""
+    renamed: dict[str, str]
+    """From each derived id, under which a run is here, to its id in the export, which another run has."""
+
+    def __repr__(self) -> str:
+        return f"{len(self.added)} added ({len(self.renamed)} under a derived id), {len(self.unchanged)} already here"
+
+
+def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
+    target = Path(os.path.realpath(path))
+    encode = msgspec.json.Encoder().encode_lines
+    try:
+        if path.name == "-" or str(target) == store.driver.name or not _may_replace(target):
+            raise UsageError(f"{path} is no place for an export: it holds something else. Name a new .jsonl file.")
+        # Written beside the target, then renamed, so that a failure leaves an older export whole.
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
+            draft = Path(folder, "runs.jsonl")
+            draft.touch(0o600)
+            with draft.open("wb") as file, store.driver.reading() as db, db.snapshot():
+                chosen = _with_what_they_need(db, run_ids)
+                file.write(encode([_Opening(FORMAT, len(chosen))]))
+                for run in filter(None, map(partial(read_run, db), chosen)):
+                    status = "interrupted" if run.progress.status == "running" else run.progress.status
+                    summary = _RunLine(run.header, replace(run.progress, status=status))
+                    file.write(encode([summary, *run.records]))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+    except OSError as error:
+        hint = "" if target.parent.is_dir() else nearest_file(target)
+        raise JournalError(f"The export {path} can't be written: {error.strerror}.{hint}") from error
+    return len(chosen)
+
+
+def _may_replace(target: Path) -> bool:
+    """Only nothing, or an earlier export. A database is not even opened, as that would drop our locks on it."""
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return True
+    if not (target.is_file() and "json" in target.suffix.lower()):
+        return False
+    with target.open("rb") as file:
+        return b'"nbfallback"' in file.read(100)
+
+
+def _with_what_they_need(db: Connection, run_ids: list[str] | None) -> list[str]:
+    """A run replays through its line's first run and its branches, and a follow-up needs its parent."""
+    rows = db.query("SELECT run_id, line, parent FROM runs ORDER BY created_at, run_id")
+    if run_ids is None:
+        return [run_id for run_id, _, _ in rows]
+    line_of = {run_id: line for run_id, line, _ in rows}
+    parent_of = {line: parent for _, line, parent in rows}
+    lines = set()
+    for run_id in run_ids:
+        while (line := line_of.get(run_id)) and line not in lines:
+            lines.add(line)
+            run_id = parent_of[line]
+    return [run_id for run_id, line, _ in rows if line in lines]
+
+
+def import_runs(store: Store, path: Path) -> Imported:
+    report = Imported([], [], {})
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            reader = _Reader(file, path)
+            count = reader.opening(required=True)  # first, so that the wrong file creates no journal
+            with store.driver.writing() as db, db.transaction():
+                db.lock("import")
+                while count is not None:
+                    _import_one_export(db, reader, count, report)
+                    count = reader.opening(required=False)
+    except OSError as error:
+        hint = nearest_file(path) if isinstance(error, FileNotFoundError) else ""
+        raise JournalError(f"The export {path} can't be read: {error.strerror}.{hint}") from error
+    return report
+
+
+def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Imported) -> None:
+    ids: dict[str | None, str] = {}
+    added = []
+    for _ in range(count):
+        header, progress, records = reader.run()
+        for run_id in (header.run_id, f"{header.run_id}~{digest(records)[:8]}"):
+            local = read_run(db, run_id)
+            if local is None or local.records == records:
+                break
+        else:
+            raise reader.refusal(f"both {header.run_id!r} and {run_id!r} are here with other records")
+        ids[header.run_id] = run_id
+        if local:
+            report.unchanged.append(run_id)
+            continue
+        try:
+            insert_run(db, replace(header, run_id=run_id), progress)
+            insert_records(db, run_id, records)
+        except OverflowError:
+            raise reader.refusal("this run holds a number that is too large") from None
+        added.append((header, progress))
+        report.added.append(run_id)
+        if run_id != header.run_id:
+            report.renamed[run_id] = header.run_id
+    for header, progress in added:
+        if header.parent and header.parent not in ids:
+            raise reader.refusal(f"run {header.run_id!r} follows up {header.parent!r}, which is not in the export")
+        links = [header.line, header.parent, header.origin]
+        moved = [ids.get(link, link) for link in links]
+        if progress.wrote and not header.named:  # the local cell is the same request, and must not write again
+            moved[0] = header.line
+        if moved != links:
+            db.execute(
+                "UPDATE runs SET line = ?, parent = ?, origin = ? WHERE run_id = ?", (*moved, ids[header.run_id])
+            )
+
+
+class _Reader:
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._decode = msgspec.json.Decoder(_Line).decode
+        self._number = 0
+
+    def refusal(self, why: str) -> JournalError:
+        return JournalError(f"{self._path}, line {self._number}: {why}. Nothing was imported. Export it again.")
+
+    def _next(self) -> _Line | None:
+        while True:
+            self._number += 1
+            try:
+                text = self._file.readline(LONGEST_LINE)
+                if len(text) == LONGEST_LINE:
+                    raise self.refusal(f"it is over the limit of {LONGEST_LINE // 2**20} MB")
+                if not text.isspace():
+                    return self._decode(text.lstrip("\ufeff")) if text else None
+            except UnicodeDecodeError:
+                raise self.refusal("from about here, it is not UTF-8 text") from None
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise self.refusal(f"it is cut short, or no line of an export ({error})") from None
+
+    def opening(self, required: bool) -> int | None:
+        """How many runs follow, or None at the end of the file."""
+        line = self._next()
+        if line is None and not required:
+            return None
+        if not isinstance(line, _Opening):
+            raise self.refusal("an export should open here" if line else "the file is empty")
+        if line.format > FORMAT:
+            raise JournalError(f"{self._path} is in format {line.format}, newer than {FORMAT}. Upgrade nbfallback.")
+        return line.runs
+
+    def run(self) -> tuple[Header, Progress, list[Record]]:
+        run = self._next()
+        if not isinstance(run, _RunLine):
+            raise self.refusal("a run should start here" if run else "the file is cut short")
+        if not (run.header.run_id.isprintable() and run.header.run_id.strip() and run.progress.seq > 0):
+            raise self.refusal("the run has no usable id, or no records")
+        return run.header, run.progress, list(self._records(run.progress.seq))
+
+    def _records(self, count: int) -> Iterator[Record]:
+        keys: set[str] = set()
+        calls: list[int] = []
+        for seq in range(1, count + 1):
+            line = self._next()
+            if not (isinstance(line, Record) and line.seq == seq and line.key not in keys):
+                raise self.refusal(f"record {seq} of {count} should be here" if line else "the file is cut short")
+            if not _follows(line.entry, seq, calls):
+                raise self.refusal("this record does not follow from those before it")
+            keys.add(line.key)
+            if isinstance(line.entry, ResponseEntry):
+                calls.append(len(line.entry.message.tool_calls))
+            yield line
+
+
+def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
+    """Whether the entry can come next, given how many calls each answered step asked for."""
+    if seq == 1 or isinstance(entry, RequestEntry):
+        return (
+            seq == 1
+            and isinstance(entry, RequestEntry)
+            and _holds(entry.prompt, Text | Image)
+            and bool(entry.prompt.text)
+        )
+    if isinstance(entry, ResponseEntry) and not _holds(entry.message, Text | Reasoning | ToolCall):
+        return False
+    if isinstance(entry, CallEntry):
+        return 0 < entry.step <= len(calls) and 0 <= entry.position < calls[entry.step - 1]
+    if isinstance(entry, RepairEntry):
+        return 0 < entry.step == len(calls)
+    return isinstance(entry, OriginEntry | PinEntry) or entry.step == len(calls) + 1
+
+
+def _holds(message: Message, kinds: Any) -> bool:
+    return all(isinstance(part, kinds) for part in message.parts)

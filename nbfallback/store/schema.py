@@ -1,0 +1,111 @@
+"""The tables, in SQL that SQLite and PostgreSQL both read.
+
+A released migration is never edited: a change of format is a new item at the end of `MIGRATIONS`.
+"""
+
+from nbfallback.errors import JournalError
+from nbfallback.store.driver import Connection
+
+_FORMAT_1 = [
+    "CREATE TABLE nbfallback (format BIGINT NOT NULL)",
+    "INSERT INTO nbfallback VALUES (0)",
+    """CREATE TABLE runs (
+        run_id TEXT PRIMARY KEY,
+        line TEXT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        named BIGINT NOT NULL,
+        sample BIGINT NOT NULL,
+        parent TEXT,
+        origin TEXT,
+        batch TEXT,
+        status TEXT NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL,
+        seq BIGINT NOT NULL,
+        model TEXT,
+        steps BIGINT NOT NULL,
+        input_tokens BIGINT NOT NULL,
+        output_tokens BIGINT NOT NULL,
+        cost DOUBLE PRECISION,
+        wrote BIGINT NOT NULL,
+        simulated BIGINT NOT NULL,
+        epoch BIGINT NOT NULL,
+        owner TEXT,
+        claim_until DOUBLE PRECISION,
+        error TEXT,
+        prompt TEXT NOT NULL,
+        text TEXT
+    )""",
+    "CREATE INDEX runs_by_age ON runs (created_at, run_id)",
+    "CREATE INDEX branches ON runs (line) WHERE line <> run_id",
+    "CREATE INDEX forks ON runs (origin) WHERE origin IS NOT NULL",
+    "CREATE INDEX follow_ups ON runs (parent) WHERE parent IS NOT NULL",
+    """CREATE TABLE records (
+        run_id TEXT NOT NULL,
+        key TEXT NOT NULL,
+        seq BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        inherited BIGINT NOT NULL,
+        kind TEXT NOT NULL,
+        step BIGINT,
+        position BIGINT,
+        name TEXT,
+        outcome TEXT,
+        effect TEXT,
+        fingerprint TEXT,
+        http_status BIGINT,
+        seconds DOUBLE PRECISION,
+        first_output DOUBLE PRECISION,
+        input_tokens BIGINT,
+        output_tokens BIGINT,
+        cost DOUBLE PRECISION,
+        body TEXT NOT NULL,
+        PRIMARY KEY (run_id, key)
+    )""",
+    """CREATE INDEX spending ON records (name, outcome, seconds, cost, first_output, input_tokens, output_tokens,
+        kind, inherited) WHERE kind = 'attempt' AND inherited = 0""",
+    "CREATE INDEX writes ON records (fingerprint, at) WHERE fingerprint IS NOT NULL",
+    # A branch's inherited attempts are left out, so that a sum counts each request once.
+    """CREATE VIEW attempts AS
+        SELECT run_id, seq, step, name AS model, outcome, http_status, seconds, first_output,
+            input_tokens, output_tokens, cost, at
+        FROM records WHERE kind = 'attempt' AND inherited = 0""",
+    """CREATE VIEW tool_calls AS
+        SELECT run_id, seq, step, position, name AS tool, effect, outcome, seconds, inherited, at
+        FROM (
+            SELECT run_id, seq, step, position, name, effect, outcome, seconds, inherited, at,
+                row_number() OVER (PARTITION BY run_id, step, position ORDER BY seq DESC) AS age
+            FROM records WHERE position IS NOT NULL
+        ) AS history WHERE age = 1""",
+]
+MIGRATIONS = [_FORMAT_1]
+FORMAT = len(MIGRATIONS)
+
+
+def stored_format(db: Connection, name: str) -> int:
+    """The journal's format, or 0 for an empty database. Only reads, so that a refused file is untouched."""
+    tables = db.tables()
+    if not tables:
+        return 0
+    rows = db.query("SELECT format FROM nbfallback") if "nbfallback" in tables else []
+    if not rows:
+        raise JournalError(
+            f"{name} is another program's database (it has the table {tables[0]!r}), and was left as it is. "
+            "Give the journal a place of its own."
+        )
+    if rows[0][0] > FORMAT:
+        raise JournalError(
+            f"{name} is in format {rows[0][0]}, newer than this nbfallback reads ({FORMAT}). Upgrade nbfallback."
+        )
+    return int(rows[0][0])
+
+
+def migrate(db: Connection, name: str) -> None:
+    if stored_format(db, name) == FORMAT:
+        return
+    with db.transaction():
+        db.lock("schema")
+        # Read again: another process may have been first.
+        for statements in MIGRATIONS[stored_format(db, name) :]:
+            for statement in statements:
+                db.execute(statement)
+        db.execute("UPDATE nbfallback SET format = ?", (FORMAT,))
