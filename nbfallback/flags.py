@@ -1,34 +1,332 @@
-"""Flag parsing for the magics and the command line. A mistake is a `UsageError` with the nearest spelling."""
+"""The flags of `%%agent` and of `nbfallback run`, their parser, and the chain that the model flags describe.
+
+Each flag is one row below. Parsing, help, spelling hints and tab completion all read these rows. A flag that was not
+given is None. Models are imported late, so that help and mistakes are instant.
+"""
 
 import argparse
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import json
+import os
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nbfallback.errors import UsageError
 from nbfallback.text import did_you_mean
 
+if TYPE_CHECKING:
+    from nbfallback.fallback.chain import Chain
+    from nbfallback.providers.model import Model
+
+Options = argparse.Namespace
+Expand = Callable[[str], Sequence["str | Model"]]
+"""Gives the specs and models that a name stands for."""
+
+
+class Flag(NamedTuple):
+    name: str
+    """Such as `--max-cost`. A name with no dashes is a positional argument."""
+    metavar: str | None
+    """What the help calls its value. None makes it a switch, which takes no value."""
+    help: str
+    type: Callable[[str], Any] = str
+    short: str | None = None
+    repeats: bool = False
+    """Whether it may be given again. Its value is then a list."""
+    nargs: str | None = None
+    choices: Sequence[str] = ()
+    default: Any = None
+    required: bool = False
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.short, self.name] if self.short else [self.name]
+
+    @property
+    def attribute(self) -> str:
+        """Its name in the parsed `Options`."""
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+FORMATS = ("markdown", "text", "json", "code")
+
+REQUEST = (
+    Flag("--system", "TEXT", "the system prompt"),
+    Flag("--after", "RUN", "follow up this run"),
+    Flag("--sample", "N", "another number asks for another answer", int, default=1),
+    Flag("--run", "NAME", "name the run; it then replays with no rechecks"),
+)
+CELL_REQUEST = (
+    Flag("--system-var", "VARIABLE", "the system prompt, from a variable"),
+    Flag("--attach", "FILE", "images, text files, or variables with figures", nargs="+", repeats=True),
+    Flag("--raw", None, "insert no variables"),
+    Flag("--dry-run", None, "show what would be sent, and send nothing"),
+)
+TOOLS_AND_OUTPUT = (
+    Flag("--tools", "NAME", "functions; NAME:read declares a plain one's effect", nargs="+", repeats=True),
+    Flag("--schema", "CLASS", "a pydantic model or dataclass that the answer must fit"),
+    Flag("--out", "VARIABLE", "keep the Run in this variable", short="-o"),
+    Flag("--format", "FORMAT", "markdown, text, json, or code for a new cell", short="-f", choices=FORMATS),
+    Flag("--background", None, "free the kernel; the cell gets a Stop button"),
+    Flag("--journal", "WHERE", "a path, :memory:, a PostgreSQL URL or a variable"),
+)
+EACH = Flag("--each", "FRAME", "one run a row, with {column} in the prompt")
+BATCH = (
+    Flag("--jobs", "N", "rows at a time (8)", int),
+    Flag("--on-repeat", "ANSWER", "approve or reuse all writes that another run did", choices=("approve", "reuse")),
+)
+# Each switch is named for the method of `Run` that it calls.
+DECISIONS = (
+    Flag("--approve", None, "let them run"),
+    Flag("--deny", None, "refuse them"),
+    Flag("--retry", None, "run a call that is in doubt again"),
+    Flag("--reuse", None, "take the result of the same write in another run"),
+    Flag("--result", "TEXT", "supply the result of a call that is in doubt"),
+)
+CALL = Flag("--call", "POSITION", "answer this call alone", int)
+
+MODEL = Flag("--model", "MODEL", "provider/model, or several with commas", short="-m", repeats=True)
+CANDIDATES = (
+    Flag("--provider", "PROVIDER", "the provider of a bare model name"),
+    Flag("--fallback-model", "MODEL", "try this one next; may be repeated", repeats=True),
+    Flag("--fallback-provider", "PROVIDER", "the provider of bare fallback names"),
+)
+ENDPOINT = (
+    Flag("--api-base", "URL", "another endpoint for the first model's provider"),
+    Flag("--api-key-name", "NAME", "the environment variable that holds its key"),
+)
+FALLBACK = (
+    Flag("--hedge", "SECONDS", "start the next model too, after this much silence", float),
+    Flag("--restart-midstream", None, "start afresh on the next model if an answer breaks off"),
+)
+INJECT = Flag("--inject", "[MODEL=]FAULT", "break a model on purpose, as in 429 or stall", repeats=True)
+TIMEOUTS = (
+    Flag("--timeout", "SECONDS", "wait for a model's first output (120)", float),
+    Flag("--idle-timeout", "SECONDS", "wait for more output after that (300)", float),
+)
+# Each is passed to `Agent` under its own name.
+LIMITS = (
+    Flag("--retries", "N", "more rounds after all models have failed (2)", int),
+    Flag("--max-steps", "N", "model responses in one run (50)", int),
+    Flag("--max-cost", "DOLLARS", "stop a run or a batch at this cost", float),
+    Flag("--replay-only", None, "answer from the journal or fail"),
+)
+# Each is passed to `resolve_model` in `settings`, under its own name.
+MODEL_SETTINGS = (
+    Flag("--temperature", "X", "how freely the model samples", float),
+    Flag("--max-tokens", "N", "the longest reply", int),
+    Flag("--top-p", "X", "sample from this share of the probability", float),
+    Flag("--stop", "TEXT", "end the reply here; may be repeated", repeats=True),
+    Flag("--seed", "N", "for providers that take one", int),
+    Flag("--reasoning-effort", "LEVEL", "such as low, medium or high"),
+    Flag("--extra-body", "JSON", "merged into the first model's request as it is"),
+)
+
+CHANGE_A_MODEL = (*ENDPOINT, *TIMEOUTS, *MODEL_SETTINGS, *CANDIDATES, *FALLBACK, INJECT)
+MODEL_SECTIONS = {
+    "Models and fallback": (MODEL, *CANDIDATES, *ENDPOINT, *FALLBACK, INJECT),
+    "Limits": (*LIMITS, *TIMEOUTS),
+    "Model settings": MODEL_SETTINGS,
+}
+"""The sections of the help that the magic and the command share."""
+
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{"allow_abbrev": False, **options})
+    """Reports a mistake as a `UsageError`, with the nearest spelling or else `advice` on where to find help."""
+
+    def __init__(self, prog: str, *, advice: str | None = None, **options: Any) -> None:
+        self.flags: list[Flag] = []
+        self.spellings: list[str] = []
+        self.advice = advice or f" See `{prog} --help`."
+        options.setdefault("formatter_class", partial(argparse.HelpFormatter, max_help_position=32, width=110))
+        super().__init__(prog, allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.spellings += [name for name in names if name.startswith("-")]
+        return super().add_argument(*names, **options)
+
+    def add_section(self, title: str, flags: Iterable[Flag]) -> None:
+        section = self.add_argument_group(title)
+        for flag in flags:
+            action = section.add_argument(*flag.spellings, **_argparse_options(flag))
+            self.flags.append(flag)
+            self.spellings += action.option_strings
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
-        # Looked for first: argparse would rather report what a mistyped flag has left missing.
-        for word in () if self._subparsers else args or ():
-            flag = word.partition("=")[0]
-            if flag == "--":
+        # Unknown flags are looked for first, because argparse would report what a mistyped flag has left missing.
+        for word in args or ():
+            name = word.partition("=")[0]
+            if name == "--":
                 break
-            if flag.startswith("--") and " " not in flag and flag not in self._option_string_actions:
-                self._refuse(f"There is no flag {flag}.", did_you_mean(flag, self._option_string_actions))
-        return super().parse_known_args(args, namespace)
+            if name.startswith("--") and " " not in name and name not in self.spellings:
+                self.refuse_flag(name)
+        options, others = super().parse_known_args(args, namespace)
+        for flag in self.flags:
+            value = getattr(options, flag.attribute, None)
+            if flag.choices and value is not None and value not in flag.choices:
+                hint = did_you_mean(value, flag.choices) or self.advice
+                raise UsageError(f"{value!r} is not one of {', '.join(flag.choices)}.{hint}")
+        return options, others
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            choices = [str(choice) for choice in action.choices]
-            self._refuse(f"{value!r} is not one of {', '.join(choices)}.", did_you_mean(str(value), choices))
+    def refuse_flag(self, name: str) -> NoReturn:
+        is_one_letter = len(name) <= 2  # and so equally near to every other short flag
+        hint = "" if is_one_letter else did_you_mean(name, self.spellings)
+        raise UsageError(f"There is no flag {name}.{hint or self.advice}")
 
     def error(self, message: str) -> NoReturn:
-        self._refuse(f"{message[:1].upper()}{message[1:]}.", "")
+        raise UsageError(f"{message[:1].upper()}{message[1:]}.{self.advice}")
 
-    def _refuse(self, message: str, hint: str) -> NoReturn:
-        raise UsageError(message + (hint or f" See `{self.prog} --help`."))
+
+def _argparse_options(flag: Flag) -> dict[str, Any]:
+    options = {"help": flag.help, "default": flag.default}
+    if flag.metavar is None:
+        return options | {"action": "store_true"}
+    if flag.repeats:
+        options["action"] = "extend" if flag.nargs else "append"
+    if flag.required:
+        options["required"] = True
+    return options | {"metavar": flag.metavar, "type": flag.type, "nargs": flag.nargs}
+
+
+def split_line(line: str) -> list[str]:
+    """The words of a magic's line as a shell would read them, with nothing expanded."""
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split = True
+    words.commenters = ""
+    if os.name == "nt":
+        words.escape = ""  # a backslash is part of a path
+    try:
+        return list(words)
+    except ValueError:
+        raise UsageError(
+            "The first line has an open quote, or ends in a backslash. Flags go on that one line, the prompt below."
+        ) from None
+
+
+def split_commas(values: Iterable[str] | None) -> list[str]:
+    return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+
+
+def values_given(options: Options, flags: Iterable[Flag]) -> dict[str, Any]:
+    values = {flag.attribute: getattr(options, flag.attribute) for flag in flags}
+    return {attribute: value for attribute, value in values.items() if value is not None}
+
+
+def names_given(options: Options, flags: Iterable[Flag]) -> list[str]:
+    return [flag.name for flag in flags if getattr(options, flag.attribute) is not None]
+
+
+def chain_from_flags(
+    options: Options,
+    models: Sequence["str | Model"],
+    *,
+    expand: Expand = lambda name: [name],
+    default_timeout: float | None = None,
+) -> "Chain":
+    """The chain of `models` and then each --fallback-model, with all the model flags applied."""
+    from nbfallback.fallback.chain import as_chain, with_model_fallback
+
+    fallbacks: Sequence[str | Model] = split_commas(options.fallback_model)
+    # With its provider named, a word is a bare model name, even if an alias or a variable has that name too.
+    if not options.provider:
+        models = _expand_all(models, expand)
+    if not options.fallback_provider:
+        fallbacks = _expand_all(fallbacks, expand)
+    chain = as_chain(_resolve(options, models, fallbacks, default_timeout))
+    for injection in options.inject or ():
+        chain = _inject(chain, injection, expand)
+    fallback_flags = names_given(options, FALLBACK)
+    if not fallback_flags:
+        return chain
+    if len(chain.labels) == 1:
+        raise UsageError(f"{fallback_flags[0]} needs a second model to turn to.")
+    # Each candidate is passed as a chain of one, so that it keeps the options of the chain that it came from.
+    candidates = [chain.only(label) for label in chain.labels]
+    restart = bool(options.restart_midstream)
+    return as_chain(with_model_fallback(candidates, hedge_after=options.hedge, restart_midstream=restart))
+
+
+def _expand_all(models: Iterable["str | Model"], expand: Expand) -> list["str | Model"]:
+    expanded: list[str | Model] = []
+    for model in models:
+        expanded += expand(model) if isinstance(model, str) else [model]
+    return expanded
+
+
+def _resolve(
+    options: Options, models: Sequence["str | Model"], fallbacks: Sequence["str | Model"], default_timeout: float | None
+) -> list["Model"]:
+    """The candidates in order, with a model in place of each spec."""
+    from nbfallback.providers.candidates import resolve_candidates
+
+    candidates = [*models, *fallbacks]
+    _require_changeable(options, candidates)
+    specs = [model for model in models if isinstance(model, str)]
+    fallback_specs = [model for model in fallbacks if isinstance(model, str)]
+    timeouts = {
+        "first_output_timeout": default_timeout if options.timeout is None else options.timeout,
+        "idle_timeout": options.idle_timeout,
+    }
+    keywords: dict[str, Any] = {name: seconds for name, seconds in timeouts.items() if seconds is not None}
+    keywords |= values_given(options, ENDPOINT)
+    keywords["settings"] = _model_settings(options)
+    resolved = []
+    if specs:
+        keywords |= {"fallback_models": fallback_specs, "fallback_provider": options.fallback_provider}
+        resolved = resolve_candidates(",".join(specs), provider=options.provider, **keywords)
+    elif fallback_specs:
+        resolved = resolve_candidates(",".join(fallback_specs), provider=options.fallback_provider, **keywords)
+    return [resolved.pop(0) if isinstance(model, str) else model for model in candidates]
+
+
+def _require_changeable(options: Options, candidates: Sequence["str | Model"]) -> None:
+    """Refuse a flag that would have to change a model object. The endpoint flags concern the first model only."""
+    refused = []
+    if not isinstance(candidates[0], str):
+        refused += names_given(options, ENDPOINT)
+    if not all(isinstance(model, str) for model in candidates):
+        refused += names_given(options, (*TIMEOUTS, *MODEL_SETTINGS))
+    if refused:
+        raise UsageError(f"{refused[0]} can't change a model that is already made. Give it to resolve_model instead.")
+
+
+def _model_settings(options: Options) -> dict[str, Any]:
+    settings = values_given(options, MODEL_SETTINGS)
+    if "extra_body" in settings:
+        try:
+            settings["extra_body"] = json.loads(settings["extra_body"])
+        except (ValueError, RecursionError):
+            raise UsageError("""--extra-body takes JSON in single quotes, as in '{"top_k": 5}'.""") from None
+    return settings
+
+
+def _inject(chain: "Chain", injection: str, expand: Expand) -> "Chain":
+    from msgspec.structs import replace
+
+    from nbfallback.fallback.chain import Chain
+    from nbfallback.simulator import inject
+
+    label, fault = _split_injection(injection, chain.labels, expand)
+    return Chain(
+        replace(candidate, model=inject(candidate.model, fault)) if candidate.label == label else candidate
+        for candidate in chain.candidates
+    )
+
+
+def _split_injection(injection: str, labels: Sequence[str], expand: Expand) -> tuple[str, str]:
+    """The label and the fault in `[MODEL=]FAULT`. Both halves may hold `=`, as in `sim/ok:latency=1=503:times=2`."""
+    matching = [label for label in labels if injection.startswith(f"{label}=")]
+    if matching:
+        label = max(matching, key=len)
+        return label, injection.removeprefix(f"{label}=")
+    name, equals, fault = injection.partition("=")
+    is_fault_option = ":" in name and "/" not in name  # as in 503:times=2
+    if not equals or is_fault_option:
+        return labels[0], injection
+    model = expand(name)[0]
+    label = model if isinstance(model, str) else model.spec
+    if label not in labels:
+        hint = did_you_mean(label, labels) or f" The models: {', '.join(labels)}."
+        raise UsageError(f"--inject names {name!r}, which is not one of the models.{hint}")
+    return label, fault

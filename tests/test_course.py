@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from nbfallback.course import copy_course, course_folder
+from nbfallback.cli import copy_course, course_folder
 
 NOTEBOOKS = [path.name for path in sorted(course_folder().glob("*.ipynb"))]
 

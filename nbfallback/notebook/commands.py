@@ -1,4 +1,4 @@
-"""`%agent models`, `alias`, `login`, `resume`, `stop`, `playground` and `help`."""
+"""What `%%agent` and each command of `%agent` do. Every mistake is found before anything is sent or written."""
 
 import getpass
 import inspect
@@ -7,131 +7,275 @@ from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
 
+from nbfallback import flags
+from nbfallback.agent import Agent
 from nbfallback.errors import UsageError
-from nbfallback.notebook.magics import AgentMagics
-from nbfallback.notebook.options import cell_parser, listed, parse, resume_parser, split
-from nbfallback.notebook.outlet import Outlet
+from nbfallback.flags import Options, split_commas, split_line
+from nbfallback.notebook.arguments import (
+    CELL_PARSER,
+    RESUME_PARSER,
+    Namespace,
+    build_agent,
+    find_attachments,
+    find_run,
+    look_up,
+    parse,
+)
+from nbfallback.notebook.outcome import OutputVariable
+from nbfallback.notebook.settings import Settings
+from nbfallback.notebook.showing import Showing, in_background
+from nbfallback.notebook.widgets import Slot
+from nbfallback.prompts import Template
+from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers
-from nbfallback.text import did_you_mean
+from nbfallback.render import Extras
+from nbfallback.render.request import mimebundle
+from nbfallback.run import Run
+from nbfallback.text import did_you_mean, plural
 
 COMMANDS = ("models", "alias", "login", "resume", "stop", "playground", "help")
 
+_FORMAT_INSTRUCTIONS = {
+    "json": "\n\nReply with JSON only.",
+    "code": "\n\nReply with code only, in one fenced block, in Python unless told otherwise.",
+}
+_CLASHES = {
+    "--each": ("--after", "--run", "--attach", "--background", "--raw"),
+    "--system": ("--system-var",),
+}
+_READS_ITS_OUTPUT = "{} would ask something new each time that the cell runs. Give -o another name."
+_FENCED_CODE = re.compile(r"^(?P<fence>`{3,})[^`\n]*\n(?P<code>.*?)(?:^(?P=fence)`*[ \t]*$|\Z)", re.M | re.S)
 
-def run_command(magics: AgentMagics, line: str, outlet: Outlet) -> Any:
-    command, *words = split(line) or ["help"]
-    match command:
-        case "models" | "list":  # `%ai list` is the habit
-            return _models(words)
-        case "alias":
-            return _alias(magics, words)
-        case "login":
-            return _login(words)
-        case "resume":
-            return _resume(magics, words, outlet)
-        case "stop":
-            return _stop(magics, words)
-        case "playground":
-            from nbfallback.notebook.playground import show
 
-            return show(words)
-        case "help" | "--help" | "-h":
-            commands = inspect.cleandoc(magics.agent_line.__doc__ or "").partition("\n\n")[2]
-            return print(f"{cell_parser().format_help()}\n{commands}\n\n`%%agent?` has examples.")
-    hint = did_you_mean(command, COMMANDS) or " To ask a model, write %%agent, with the prompt on the lines below."
-    raise UsageError(f"%agent has no command {command!r}.{hint} Commands: {', '.join(COMMANDS)}.")
+def run_cell(settings: Settings, line: str, body: str) -> None:
+    with OutputVariable(settings.namespace, line, body) as variable:
+        options = parse(CELL_PARSER, split_line(line))
+        if options.help:
+            print(CELL_PARSER.format_help())
+            return
+        variable.bind(None if options.dry_run else options.out)
+        options.format = options.format or settings.format
+        _require_compatible(options)
+        after = None if options.after is None else find_run(settings, options, options.after)
+        agent = build_agent(settings, options, inherits=after is not None)
+        if not body:
+            raise UsageError("The prompt is empty. Write it on the lines below %%agent.")
+        if options.each is None:
+            _ask_once(settings, agent, options, body, after, variable)
+        else:
+            _ask_each_row(settings.namespace, agent, options, body, variable)
+
+
+def _require_compatible(options: Options) -> None:
+    given = flags.names_given(options, CELL_PARSER.flags)
+    for flag, others in _CLASHES.items():
+        for other in others:
+            if flag in given and other in given:
+                raise UsageError(f"{flag} and {other} can't be used together. Leave one out.")
+    batch_flags = flags.names_given(options, flags.BATCH)
+    if batch_flags and options.each is None:
+        raise UsageError(f"{batch_flags[0]} is for a batch. Add --each and a DataFrame's name.")
+    for flag, name in {"--after": options.after, "--each": options.each}.items():
+        if options.out and name == options.out:
+            raise UsageError(_READS_ITS_OUTPUT.format(f"`{flag} {name} -o {name}`"))
+    if options.format == "code" and (options.background or options.each):
+        raise UsageError("-f code adds one cell as this one ends, so it can't go with --background or --each.")
+
+
+def _format_instruction(options: Options) -> str:
+    return "" if options.schema else _FORMAT_INSTRUCTIONS.get(options.format, "")
+
+
+def _ask_once(
+    settings: Settings, agent: Agent, options: Options, body: str, after: Run | None, variable: OutputVariable
+) -> None:
+    notes = settings.notes_on(agent.journal) if options.journal is None and after is None else []
+    prompt = body
+    if not options.raw:
+        template = Template(body)
+        if options.out in template.names:
+            raise UsageError(_READS_ITS_OUTPUT.format(f"`{{{options.out}}}` with `-o {options.out}`"))
+        prompt = template.render(settings.namespace, notes.append)
+    if prompt.strip():  # a blank prompt stays blank, so that the agent refuses it
+        prompt += _format_instruction(options)
+    attach = find_attachments(settings.namespace, options.attach or [])
+    notes = list(dict.fromkeys(notes))
+    if options.dry_run:
+        _show_request(agent, prompt, notes, after, attach)
+        return
+    stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=after, attach=attach)
+    extras = Extras(options.format, tuple(notes), variable=options.out)
+    run = Showing(agent, variable, extras, bool(options.background)).show(stream)
+    # A replay adds no cell, or each Run All would add it once more.
+    if options.format == "code" and run and not run.replayed:
+        blocks = [block["code"].rstrip() for block in _FENCED_CODE.finditer(run.text)]
+        settings.shell.set_next_input("\n\n".join(blocks) or run.text.strip(), replace=False)
+
+
+def _ask_each_row(namespace: Namespace, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
+    from pandas import DataFrame, Series
+
+    from nbfallback.batch.rows import Rows
+    from nbfallback.notebook.progress import run_batch
+
+    frame = look_up(namespace, options.each, "DataFrame", lambda value: isinstance(value, DataFrame | Series))
+    template = body + _format_instruction(options)
+    if options.dry_run:
+        rows = Rows(frame, template, namespace)
+        if len(frame) == 0:
+            raise UsageError(f"{options.each} has no row to show the prompt of.")
+        notes = [*rows.notes, f"This is the first of {plural(len(frame), 'row')}."]
+        _show_request(agent, rows.prompt(0), notes)
+        return
+    run_batch(
+        agent,
+        frame,
+        template,
+        jobs=8 if options.jobs is None else options.jobs,
+        on_repeat=options.on_repeat or "ask",
+        sample=options.sample,
+        variables=namespace,
+        assign=variable.set,
+    )
+
+
+def _show_request(agent: Agent, prompt: str, notes: list[str], after: Run | None = None, attach: Any = ()) -> None:
+    models: list[str] = []
+    if agent.model:
+        models += agent.model.labels
+    elif after and after.model:
+        models.append(after.model)
+    Slot(mimebundle(agent.preview(prompt, after=after, attach=attach), models, notes))
+
+
+def run_command(settings: Settings, line: str) -> Any:
+    with OutputVariable(settings.namespace, line) as variable:
+        command, *words = split_line(line) or ["help"]
+        match command:
+            case "models" | "list":  # Jupyter AI's users know it as `%ai list`
+                return _models(words)
+            case "alias":
+                _alias(settings, words)
+            case "login":
+                _login(words)
+            case "resume":
+                _resume(settings, words, variable)
+            case "stop":
+                _stop(settings.namespace, words)
+            case "playground":
+                from nbfallback.notebook.playground import show
+
+                show(words)
+            case "help" | "--help" | "-h":
+                _help(settings)
+            case _:
+                hint = did_you_mean(command, COMMANDS)
+                advice = hint or " To ask a model, write %%agent, with the prompt on the lines below."
+                raise UsageError(f"%agent has no command {command!r}.{advice} Commands: {', '.join(COMMANDS)}.")
+    return None
+
+
+def _help(settings: Settings) -> None:
+    docstring = inspect.getdoc(settings.shell.find_line_magic("agent")) or ""
+    _, _, commands = docstring.partition("\n\n")
+    print(f"{CELL_PARSER.format_help()}\n{commands}\n\n`%%agent?` has examples.")
 
 
 def _models(words: list[str]) -> Any:
     from pandas import DataFrame
 
     wanted = [known_provider(word) for word in words]
-    rows = {
-        info.name: {
-            "key": "✓ set" if info.has_key else "✕ missing" if info.needs_key else "not needed",
-            "key_variable": " or ".join(info.key_names),
-        }
-        for info in list_providers()
-        if info.name in wanted or not wanted
-    }
+    rows = {}
+    for provider in list_providers():
+        if provider.name in wanted or not wanted:
+            without_key = "✕ missing" if provider.needs_key else "not needed"
+            key = "✓ set" if provider.has_key else without_key
+            rows[provider.name] = {"key": key, "key_variable": " or ".join(provider.key_names)}
     return DataFrame.from_dict(rows, orient="index").rename_axis("provider")
 
 
-def _alias(magics: AgentMagics, words: list[str]) -> None:
-    from nbfallback.providers.candidates import resolve_candidates
+def _alias(settings: Settings, words: list[str]) -> None:
+    aliases = dict(settings.aliases)
+    shown = aliases
+    match words:
+        case [name, "--remove"]:
+            del aliases[_known_alias(aliases, name)]
+        case ["--remove", *names]:
+            del aliases[_known_alias(aliases, " ".join(names))]
+        case [name]:
+            shown = {name: aliases[_known_alias(aliases, name)]}
+        case [name, *targets]:
+            if not re.fullmatch(r"\w[\w.-]*", name) or is_provider(name):
+                raise UsageError(
+                    f"{name!r} can't be an alias. Use letters, digits, '-' and '.', and no provider's name."
+                )
+            specs = ",".join(aliases.get(target, target) for target in split_commas(targets))
+            aliases[name] = ",".join(model.spec for model in resolve_candidates(specs))
+            shown = {name: aliases[name]}
+    settings.aliases = aliases
+    lines = [f"{name} = {specs}" for name, specs in shown.items()]
+    print("\n".join(lines) or "No aliases. %agent alias NAME MODEL makes one.")
 
-    aliases = dict(magics.aliases)
-    name, *targets = words or [""]
-    if name == "--remove":
-        name, targets = " ".join(targets), ["--remove"]
-    if words and targets in ([], ["--remove"]) and name not in aliases:
+
+def _known_alias(aliases: dict[str, str], name: str) -> str:
+    if name not in aliases:
         raise UsageError(f"There is no alias {name!r}.{did_you_mean(name, aliases)} Make one: %agent alias NAME MODEL")
-    if targets == ["--remove"]:
-        del aliases[name]
-    elif targets:
-        if not re.fullmatch(r"\w[\w.-]*", name) or is_provider(name):
-            raise UsageError(f"{name!r} can't be an alias. Use letters, digits, '-' and '.', and no provider's name.")
-        specs = ",".join(aliases.get(target, target) for target in listed(targets))
-        aliases[name] = ",".join(model.spec for model in resolve_candidates(specs))
-    magics.aliases = aliases
-    shown = {name: aliases[name]} if name in aliases else aliases
-    print(
-        "\n".join(f"{name} = {specs}" for name, specs in shown.items())
-        or "No aliases. %agent alias NAME MODEL makes one."
-    )
+    return name
 
 
 def _login(words: list[str]) -> None:
+    providers = {provider.name: provider for provider in list_providers()}
     if len(words) != 1 or not is_provider(words[0]):
-        # The words are not repeated: one of them may be the key.
-        hint = did_you_mean(words[0], (info.name for info in list_providers())) if len(words) == 1 else ""
+        # The message leaves the words out, because one of them may be the key.
+        hint = did_you_mean(words[0], providers) if len(words) == 1 else ""
         raise UsageError(f"Give only a provider, as in `%agent login openai`. The key is asked for, unseen.{hint}")
-    info = next(info for info in list_providers() if info.name == known_provider(words[0]))
-    if not info.key_names:
-        raise UsageError(f"{info.name} takes no key.")
+    provider = providers[known_provider(words[0])]
+    if not provider.key_names:
+        raise UsageError(f"{provider.name} takes no key.")
     try:
-        key = getpass.getpass(f"Key for {info.name}: ")
+        key = getpass.getpass(f"Key for {provider.name}: ")
     except (StdinNotImplementedError, EOFError):
-        if info.has_key:
-            return print(f"No one is here to type a key, so {info.name} keeps the one that it has.")
-        raise UsageError(f"No one is here to type a key. Set {info.key_names[0]} in the environment.") from None
-    hold_key(info.name, key)
-    print(f"The key for {info.name} is in this kernel's memory, and nowhere else, until it restarts.")
+        if not provider.has_key:
+            raise UsageError(f"No one is here to type a key. Set {provider.key_names[0]} in the environment.") from None
+        print(f"No one is here to type a key, so {provider.name} keeps the one that it has.")
+        return
+    hold_key(provider.name, key)
+    print(f"The key for {provider.name} is in this kernel's memory, and nowhere else, until it restarts.")
 
 
-def _resume(magics: AgentMagics, words: list[str], outlet: Outlet) -> None:
-    from nbfallback.notebook.assembly import assemble, journal_for
-    from nbfallback.notebook.names import find_run
-    from nbfallback.notebook.showing import Showing
-    from nbfallback.render import Extras
-
-    if {"-h", "--help"} & set(words):
-        return print(resume_parser().format_help())
+def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> None:
+    if "-h" in words or "--help" in words:
+        print(RESUME_PARSER.format_help())
+        return
     if not words or words[0].startswith("-"):
         raise UsageError("Name the run first, by its variable or its id: %agent resume answer")
-    name, options = words[0], parse(resume_parser(), words[1:])
-    namespace = magics.namespace
-    run = find_run(namespace, name, journal_for(magics, namespace, options))
-    outlet.name = options.out or (name if namespace.get(name) is run else None)
-    agent = assemble(magics, namespace, options, inherits=True)
+    name, *flag_words = words
+    options = parse(RESUME_PARSER, flag_words)
+    decisions = flags.names_given(options, flags.DECISIONS)
+    if len(decisions) > 1:
+        raise UsageError(f"{decisions[0]} and {decisions[1]} can't be used together. Leave one out.")
+    run = find_run(settings, options, name)
+    if options.out is None and settings.namespace.get(name) is run:
+        options.out = name
+    variable.bind(options.out)
+    agent = build_agent(settings, options, inherits=True)
     if options.result is not None:
         run.resolve(options.result, call=options.call, resume=False)
-    elif options.decision:
-        getattr(run, options.decision)(call=options.call, resume=False)
-    extras = Extras(options.format or magics.format, variable=outlet.name)
+    elif decisions:
+        decide = getattr(run, decisions[0].removeprefix("--"))
+        decide(call=options.call, resume=False)
     try:
         stream = agent.stream_resume(run)
     except UsageError as error:
-        if options.decision or options.result is not None:
+        if decisions:
             raise UsageError(f"Your answer is recorded. {error}") from None
         raise
-    Showing(agent, outlet, extras, options.background).show(stream)
+    extras = Extras(options.format or settings.format, variable=options.out)
+    Showing(agent, variable, extras, bool(options.background)).show(stream)
 
 
-def _stop(magics: AgentMagics, words: list[str]) -> None:
-    from nbfallback.notebook.showing import in_background
-
-    namespace = magics.namespace
-    ids = [getattr(namespace[word], "id", word) if word in namespace else word for word in words]
+def _stop(namespace: Namespace, words: list[str]) -> None:
+    ids = [getattr(namespace.get(word), "id", word) for word in words]
     stopping = [showing for showing, stretch in in_background.copy().items() if not ids or stretch.feed.run_id in ids]
     for showing in stopping:
         showing.stop()

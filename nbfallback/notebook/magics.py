@@ -1,55 +1,23 @@
-"""`%%agent`, `%agent` and `%journal`. Loading them imports nothing heavy; each does that on first use."""
+"""`%%agent`, `%agent` and `%journal`. So that `%load_ext` is instant, each imports its code when it is first used."""
 
-import os
-from functools import cached_property
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from IPython.core.magic import Magics, magics_class, no_var_expand
-from traitlets import Any as Anything
-from traitlets import Bool, Dict, Enum, Float, Int, List, Unicode, Union, validate
+from IPython.core.completer import context_matcher
+from IPython.core.magic import magics_class, no_var_expand
 
-from nbfallback.notebook.completion import matcher
-from nbfallback.notebook.failures import briefly
-from nbfallback.notebook.outlet import Outlet
+from nbfallback.notebook.settings import Settings
 
-FORMATS = ("markdown", "text", "json", "code")
-
-
-class _Url(str):
-    """`%config` prints each setting's repr, and a URL may hold a password."""
-
-    def __repr__(self) -> str:
-        return f"'{self.partition('://')[0]}://…'"
-
-
-def _setting(trait: Any, help: str) -> Any:
-    trait.help, trait.allow_none = help, trait.default_value is None
-    return trait.tag(config=True)
+_MAGIC_LINE = re.compile(r"\s*(?P<magic>%%agent|%agent|%journal) (?P<line>[^\n]*)")
 
 
 @magics_class
-class AgentMagics(Magics):
+class AgentMagics(Settings):
     """Defaults for the magics, set as in `%config AgentMagics.model = "sim/ok"`. A flag overrides each."""
 
-    model = _setting(Union([Unicode(), List(Unicode())], default_value=None), "The models of a cell that names none.")
-    journal = _setting(Anything(None), "A path, ':memory:' or a PostgreSQL URL, for %%agent and %journal alike.")
-    system = _setting(Unicode(None), "The system prompt.")
-    format = _setting(Enum(FORMATS, "markdown"), "How answers are shown.")
-    aliases = _setting(Dict(Unicode()), "Short names for a model or a list of them; see `%agent alias`.")
-    retries = _setting(Int(None), "More rounds over the models after all have failed.")
-    timeout = _setting(Float(None), "Seconds to wait for a model's first output.")
-    max_steps = _setting(Int(None), "Model responses that one run may have.")
-    max_cost = _setting(Float(None), "US dollars after which a run or a batch stops.")
-    replay_only = _setting(Bool(None), "Answer from the journal or fail; never call a model.")
-    widgets = _setting(Bool(None), "Show live views and buttons. By default, only where someone is watching.")
-
-    shell: Any
     _raw_cell = ""
-    _default: str | None = None
-
-    @property
-    def namespace(self) -> dict[str, Any]:
-        return self.shell.user_ns  # type: ignore[no-any-return]
 
     @no_var_expand
     def agent_cell(self, line: str, cell: str) -> None:
@@ -88,11 +56,10 @@ class AgentMagics(Magics):
 
         `%agent help` lists every flag, and `%config AgentMagics` the defaults.
         """
-        outlet = Outlet(self.namespace, line, cell)
-        with briefly(), outlet:
-            from nbfallback.notebook.cell import run_cell
+        with _short_errors():
+            from nbfallback.notebook.commands import run_cell
 
-            run_cell(self, line, self._as_typed(line, cell), outlet)
+            run_cell(self, line, self._as_typed(line, cell))
 
     @no_var_expand
     def agent_line(self, line: str) -> Any:
@@ -106,11 +73,10 @@ class AgentMagics(Magics):
         %agent playground                   the outage board
         %agent help                         every flag of %%agent
         """
-        outlet = Outlet(self.namespace, line)
-        with briefly(), outlet:
+        with _short_errors():
             from nbfallback.notebook.commands import run_command
 
-            return run_command(self, line, outlet)
+            return run_command(self, line)
 
     @no_var_expand
     def journal_line(self, line: str) -> Any:
@@ -120,38 +86,12 @@ class AgentMagics(Magics):
         %journal attempts       a DataFrame; also runs, tool_calls and records
         %journal --help         filters, and other journals
         """
-        with briefly():
+        with _short_errors():
             from nbfallback.notebook.inspector import journal_magic
 
             return journal_magic(line, self.journal_at(self.journal))
 
-    def journal_at(self, where: Any) -> Any:
-        """All cells share one journal in memory, or none of them would replay."""
-        return self._memory if where == ":memory:" else os.fspath(where) if isinstance(where, os.PathLike) else where
-
-    def notes_on(self, journal: Any) -> list[str]:
-        """The default journal is in the working folder, so `%cd` leaves it behind."""
-        from nbfallback.store.files import DEFAULT_FOLDER
-
-        last, self._default = self._default, journal.name if DEFAULT_FOLDER in journal.name else self._default
-        if last in (None, self._default) or self.journal or journal.exists():
-            return []
-        return [
-            "The working folder has changed, so this is a new journal, which knows none of the earlier runs or writes. "
-            f"To keep to the old one: %config AgentMagics.journal = {last!r}"
-        ]
-
-    @cached_property
-    def _memory(self) -> Any:
-        from nbfallback.journal import Journal
-
-        return Journal(":memory:")
-
-    @validate("journal")
-    def _hide_password(self, proposal: Any) -> Any:
-        return _Url(proposal.value) if isinstance(proposal.value, str) and "://" in proposal.value else proposal.value
-
-    def _note_cell(self, info: Any) -> None:
+    def note_cell(self, info: Any) -> None:
         self._raw_cell = info.raw_cell or ""
 
     def _as_typed(self, line: str, cell: str) -> str:
@@ -160,6 +100,17 @@ class AgentMagics(Magics):
         first, _, body = raw.lstrip("\r\n").partition("\n")
         typed = body if first.rstrip() == f"%%agent {line}".rstrip() else cell
         return typed.replace("\r\n", "\n").lstrip("\n").rstrip()
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        from nbfallback.notebook.outcome import shorten_if_expected
+
+        shorten_if_expected(error)
+        raise
 
 
 def register(shell: Any) -> None:
@@ -171,5 +122,14 @@ def register(shell: Any) -> None:
     shell.register_magic_function(magics.agent_cell, "cell", "agent")
     shell.register_magic_function(magics.agent_line, "line", "agent")
     shell.register_magic_function(magics.journal_line, "line", "journal")
-    shell.events.register("pre_run_cell", magics._note_cell)
-    shell.Completer.custom_matchers.append(matcher(magics))
+    shell.events.register("pre_run_cell", magics.note_cell)
+
+    def match(context: Any) -> Any:
+        found = _MAGIC_LINE.fullmatch(context.text_until_cursor)
+        if not found:
+            return {"completions": []}
+        from nbfallback.notebook.completion import complete
+
+        return complete(magics, found["magic"], found["line"])
+
+    shell.Completer.custom_matchers.append(context_matcher(identifier="nbfallback")(match))

@@ -13,9 +13,8 @@ from IPython.core.getipython import get_ipython
 from nbfallback.agent import Agent
 from nbfallback.errors import NbfallbackError, RunPausedError
 from nbfallback.events import Event, RunStarted
-from nbfallback.notebook.failures import shorten
 from nbfallback.notebook.feed import Feed
-from nbfallback.notebook.outlet import NoRun, Outlet
+from nbfallback.notebook.outcome import NoRun, OutputVariable, shorten
 from nbfallback.notebook.painter import Painter
 from nbfallback.notebook.threads import in_thread
 from nbfallback.notebook.widgets import HIDE_LOST_WIDGET, HIDE_PAUSE_ERROR, Slot, close, note_cell, shows_widgets
@@ -64,7 +63,7 @@ class Stretch:
 
 
 class Showing:
-    def __init__(self, agent: Agent, outlet: Outlet, extras: Extras, background: bool) -> None:
+    def __init__(self, agent: Agent, outlet: OutputVariable, extras: Extras, background: bool) -> None:
         self._agent, self._outlet, self._extras, self._background = agent, outlet, extras, background
         self._widgets = shows_widgets()
         self._return_to_cell = note_cell()

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from nbfallback import NbfallbackError
-from nbfallback.notebook.options import cell_parser
+from nbfallback.notebook.arguments import CELL_PARSER
 from tests.support.shell import shell  # noqa: F401
 
-FLAGS = [flag for flag in cell_parser()._option_string_actions if flag not in ("--background", "--api-base")]
+FLAGS = [flag for flag in CELL_PARSER.spellings if flag not in ("--background", "--api-base")]
 WORDS = [
     *["sim/ok", "sim/echo,sim/ok", "sim/", "sim/401", "df", "df.n", "f", "f:read", "f:", "a", "Label", "text", "runs"],
     *[

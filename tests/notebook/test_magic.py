@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nbfallback import Journal, LimitError, ModelError, RunMismatchError, RunPausedError, RunUnfinishedError, UsageError
-from nbfallback.notebook.options import cell_parser, resume_parser
+from nbfallback.notebook.arguments import CELL_PARSER, RESUME_PARSER
 from nbfallback.providers.registry import hold_key
 from tests.support.upstream import Upstream, answer, refusal
 
@@ -343,7 +343,7 @@ def test_login_holds_a_key_unseen(shell, monkeypatch):
 
 def test_the_manual_and_the_help_name_every_flag(shell):
     shown = shell.run("%agent help") + shell.run("%agent resume --help")
-    for flag in {*cell_parser()._option_string_actions, *resume_parser()._option_string_actions} - {"-h", "--help"}:
+    for flag in {*CELL_PARSER.spellings, *RESUME_PARSER.spellings} - {"-h", "--help"}:
         assert flag in shown
         assert flag in MANUAL
 

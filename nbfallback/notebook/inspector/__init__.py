@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.getipython import get_ipython
 
 from nbfallback.errors import UsageError
-from nbfallback.flags import Parser
-from nbfallback.notebook.options import split
+from nbfallback.flags import Parser, split_line
 from nbfallback.text import did_you_mean
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
     from nbfallback.journal import Journal
     from nbfallback.run import Run
 
-    asked = parser().parse_intermixed_args(split(line))
+    asked = parser().parse_intermixed_args(split_line(line))
     if asked.help:
         print(parser().format_help())
         return None
@@ -65,7 +64,7 @@ def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFra
 
 def _named(word: str) -> "Journal":
     from nbfallback.journal import Journal
-    from nbfallback.notebook.names import find_journal
+    from nbfallback.notebook.arguments import find_journal
 
     shell: Any = get_ipython()
     where = find_journal(_variables(), word)
