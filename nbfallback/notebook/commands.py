@@ -21,15 +21,14 @@ from nbfallback.notebook.arguments import (
     look_up,
     parse,
 )
+from nbfallback.notebook.display import RunDisplay
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
-from nbfallback.notebook.showing import Showing, in_background
-from nbfallback.notebook.widgets import Slot
+from nbfallback.notebook.widgets import Slot, open_views
 from nbfallback.prompts import Template
 from nbfallback.providers.candidates import resolve_candidates
 from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers
-from nbfallback.render import Extras
-from nbfallback.render.request import mimebundle
+from nbfallback.render import Extras, dry_run
 from nbfallback.run import Run
 from nbfallback.text import did_you_mean, plural
 
@@ -105,7 +104,7 @@ def _ask_once(
         return
     stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=after, attach=attach)
     extras = Extras(options.format, tuple(notes), variable=options.out)
-    run = Showing(agent, variable, extras, bool(options.background)).show(stream)
+    run = RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
     # A replay adds no cell, or each Run All would add it once more.
     if options.format == "code" and run and not run.replayed:
         blocks = [block["code"].rstrip() for block in _FENCED_CODE.finditer(run.text)]
@@ -145,7 +144,7 @@ def _show_request(agent: Agent, prompt: str, notes: list[str], after: Run | None
         models += agent.model.labels
     elif after and after.model:
         models.append(after.model)
-    Slot(mimebundle(agent.preview(prompt, after=after, attach=attach), models, notes))
+    Slot(dry_run(agent.preview(prompt, after=after, attach=attach), models, notes))
 
 
 def run_command(settings: Settings, line: str) -> Any:
@@ -271,12 +270,10 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
             raise UsageError(f"Your answer is recorded. {error}") from None
         raise
     extras = Extras(options.format or settings.format, variable=options.out)
-    Showing(agent, variable, extras, bool(options.background)).show(stream)
+    RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
 
 
 def _stop(namespace: Namespace, words: list[str]) -> None:
     ids = [getattr(namespace.get(word), "id", word) for word in words]
-    stopping = [showing for showing, stretch in in_background.copy().items() if not ids or stretch.feed.run_id in ids]
-    for showing in stopping:
-        showing.stop()
-    print(f"Stopped {len(stopping)} in the background." if stopping else "No such run is in the background.")
+    stopped = open_views().stop_in_background(ids)
+    print(f"Stopped {stopped} in the background." if stopped else "No such run is in the background.")

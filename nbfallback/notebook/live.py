@@ -1,85 +1,338 @@
-"""The card while its run is under way. Each `paint` sends only what changed, in bounded size."""
+"""A run while it is being worked on: `LiveState` folds its events, and `LiveOutput` shows that state in a cell."""
 
+import shutil
+import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from markupsafe import Markup
+from msgspec.structs import replace
 
-from nbfallback.notebook.feed import Activity, Feed
-from nbfallback.notebook.widgets import box, button, close, html, panel
-from nbfallback.render import style
-from nbfallback.render.conversation import tool_call
-from nbfallback.render.facts import SIMULATED, Mark
-from nbfallback.render.html import footer, header
+from nbfallback import events
+from nbfallback.messages import Attempt
+from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, button, close, column, html, styled_column
 from nbfallback.render.markdown import markdown, settled_length
-from nbfallback.render.timeline import timeline
+from nbfallback.render.templates import CARD, CELL, macros
+from nbfallback.render.view import RUNNING, SIMULATED, STATUSES, Bar, CallView, Timeline, call_view, timeline
+from nbfallback.runner.state import Step
+from nbfallback.text import clip, one_line, printable
 
-SLOW_SECONDS = 0.25
-"""Between paints of what only ticks: the bars, the clock and the folds."""
+FRAME_SECONDS = 0.04
+"""JupyterLab drops messages past 1,000 a second, so deltas are never sent one by one."""
+TICK_SECONDS = 0.25
+"""Between redraws of what changes without an event, such as the bars and the clock."""
 MOST_CALLS = 8
+MOST_LOG_LINES = 20
 LONGEST_REASONING = 1500
+_DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolCallDelta)
 
 
-class LiveView:
-    def __init__(self, feed: Feed, on_stop: Callable[[], object] | None = None, as_markdown: bool = True) -> None:
-        self._feed = feed
-        self._head, self._foot, self._log = html("", "nbf-head"), html(), html("", "nbf-folded")
-        self._thinking, self._reasoning = html("", "nbf-fold"), html("", "nbf-folded")
-        self._calls, self._text = box(), _Text(as_markdown)
-        self._shown_calls: dict[tuple[int, int], tuple[Activity, Any]] = {}
-        self._changes, self._ticked = -1, 0.0
-        self.widget = panel(
-            self._head,
-            box(self._calls, self._thinking, self._reasoning, classes=("nbf-work",)),
-            self._text.widget,
-            self._foot,
-            box(html(_fold("Events"), "nbf-fold"), self._log, classes=("nbf-events",)),
-            *([button("Stop", on_stop)] if on_stop else []),
-            classes=("nbf-live",),
-        )
+class EventTrace:
+    """The events with their times, in bounded space. A long series of deltas is counted and not listed."""
 
-    def paint(self) -> None:
-        feed = self._feed
-        self._text.paint(feed.text)
-        if feed.changes == self._changes and time.monotonic() < self._ticked + SLOW_SECONDS:
+    LISTED_DELTAS = 5
+    LINES_AT_EACH_END = 80
+    INDENT = " " * 11
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._first_lines: list[str] = []
+        self._last_lines: deque[str] = deque(maxlen=self.LINES_AT_EACH_END)
+        self._line_count = 0
+        self._kind = ""
+        self._deltas_in_a_row = 0
+
+    def add(self, event: events.Event) -> None:
+        if type(event).__name__ != self._kind:
+            for line in self._unlisted_deltas():
+                self._write(line)
+            self._kind, self._deltas_in_a_row = type(event).__name__, 0
+        if isinstance(event, _DELTAS):
+            self._deltas_in_a_row += 1
+        if self._deltas_in_a_row <= self.LISTED_DELTAS:
+            self._write(f"{time.monotonic() - self._began:7.3f} s  {_describe(event)}")
+
+    def lines(self) -> list[str]:
+        lines = list(self._first_lines)
+        dropped = self._line_count - 2 * self.LINES_AT_EACH_END
+        if dropped > 0:
+            lines.append(f"{self.INDENT}… {dropped:,} more lines")
+        return [*lines, *self._last_lines.copy(), *self._unlisted_deltas()]
+
+    def _unlisted_deltas(self) -> list[str]:
+        unlisted = self._deltas_in_a_row - self.LISTED_DELTAS
+        return [f"{self.INDENT}… {unlisted:,} more {self._kind}"] if unlisted > 0 else []
+
+    def _write(self, line: str) -> None:
+        self._line_count += 1
+        if self._line_count <= self.LINES_AT_EACH_END:
+            self._first_lines.append(line)
+        else:
+            self._last_lines.append(line)
+
+
+def _describe(event: events.Event) -> str:
+    if isinstance(event, events.AttemptEnded):
+        attempt = event.attempt
+        status = f", http_status={attempt.http_status}" if attempt.http_status else ""
+        return printable(f"AttemptEnded(model={attempt.model!r}, outcome={attempt.outcome!r}{status})")
+    return f"{clip(repr(event).removesuffix(')'), 138)})"
+
+
+class LiveState:
+    """A run in progress, as its events have told it.
+
+    One thread adds events while another reads, so the methods that read work on copies.
+    """
+
+    def __init__(self) -> None:
+        self.trace = EventTrace()
+        self.began = time.time()
+        self.run_id = ""
+        self.pin: str | None = None
+        self.step = 1
+        self.is_live = False
+        """Work has begun, which it never does in a plain replay."""
+        self.changes = 0
+        """Goes up whenever more than the text or the reasoning has changed."""
+        self.text: list[str] = []
+        """The pieces of this step's text. It becomes a new list when the text so far is to be dropped."""
+        self.reasoning: list[str] = []
+        self.calls: dict[tuple[int, int], CallView] = {}
+        """By step and position."""
+        self.open_attempts: dict[str, Attempt] = {}
+        """By model. There are two only during a hedge."""
+        self._ended_attempts: dict[int, list[Attempt]] = {}
+        self._awaits_first_output = False
+        self._tool_being_written = ""
+        self._retry_at = 0.0
+
+    def recall(self, steps: Sequence[Step]) -> None:
+        """Take in what a resumed run had done before."""
+        for step in steps:
+            earlier = [attempt for attempt in step.attempts if attempt.started_at < self.began]
+            if earlier:
+                self._ended_attempts[step.number] = earlier
+                self.calls.update({(call.step, call.position): call_view(call) for call in step.calls if call.result})
+
+    def add(self, event: events.Event) -> None:
+        self.trace.add(event)
+        if isinstance(event, _DELTAS):
+            self._add_delta(event)
             return
-        self._changes, self._ticked = feed.changes, time.monotonic()
-        bars, (verb, rest) = feed.bars(), feed.doing()
-        marks = [SIMULATED] * any(bar.attempt.simulated for bar in bars[-1:])
-        self._head.value = header(Mark("●", verb, style.BLUE), style.one_line(rest, 120), marks) + timeline(bars)
-        self._paint_calls()
-        thought = "".join(feed.reasoning[-LONGEST_REASONING:])
-        thought = thought if len(thought) < LONGEST_REASONING else f"…{thought[-LONGEST_REASONING:]}"
-        self._thinking.value = _fold("Reasoning") if thought else ""
-        self._reasoning.value = style.div(f"{style.SMALL};{style.MUTED};white-space:pre-wrap", style.printable(thought))
-        self._foot.value = footer([f"{time.time() - feed.began:.0f} s", "live"], feed.run_id)
-        recent = "\n".join(str(feed.log).split("\n")[-20:])
-        self._log.value = Markup(f'<pre style="{style.PRE}">{{}}</pre>').format(recent)
+        match event:
+            case events.RunStarted():
+                self.run_id, self.pin = event.run_id, event.pin
+                self.is_live = self.is_live or not event.replayed
+            case events.StepStarted():
+                self.step, self.text, self.reasoning = event.step, [], []
+            case events.Pinned():
+                self.pin = event.model
+            case events.ToolStarted():
+                self.calls[event.step, event.position] = CallView(event.name, event.arguments)
+                self.is_live = True
+            case events.ToolEnded():
+                started = self.calls.get((event.step, event.position), CallView(event.name, ""))
+                self.calls[event.step, event.position] = started._replace(outcome=event.outcome, content=event.content)
+            case _:
+                self._add_attempt_event(event)
+        self.changes += 1
 
-    def _paint_calls(self) -> None:
-        """A widget each, so that a call which the reader has opened stays open."""
-        before, self._shown_calls = self._shown_calls, {}
-        for key, call in sorted(self._feed.calls.copy().items())[-MOST_CALLS:]:
-            shown, widget = before.pop(key, None) or (None, html())
-            if call is not shown:
-                widget.value = tool_call(*call)
-            self._shown_calls[key] = call, widget
-        self._calls.children = [widget for _, widget in self._shown_calls.values()]
+    def _add_attempt_event(self, event: events.Event) -> None:
+        match event:
+            case events.AttemptStarted():
+                self.open_attempts[event.model] = Attempt(
+                    event.model, RUNNING, time.time(), hedged=event.hedged, simulated=event.simulated
+                )
+                self._awaits_first_output = True
+            case events.AttemptEnded():
+                self.open_attempts.pop(event.attempt.model, None)
+                self._ended_attempts.setdefault(self.step, []).append(event.attempt)
+                self._tool_being_written = ""
+            case events.Restarted():
+                self.text, self.reasoning = [], []
+            case events.RetryScheduled():
+                self._retry_at = time.time() + event.seconds
+
+    def _add_delta(self, delta: events.TextDelta | events.ReasoningDelta | events.ToolCallDelta) -> None:
+        if isinstance(delta, events.TextDelta):
+            self.text.append(delta.text)
+        elif isinstance(delta, events.ReasoningDelta):
+            self.reasoning.append(delta.text)
+        elif delta.name:
+            self._tool_being_written = delta.name
+        if self._awaits_first_output and len(self.open_attempts) == 1:  # a hedge's loser has ended by now
+            (attempt,) = self.open_attempts.values()
+            self.open_attempts[attempt.model] = replace(attempt, first_output=time.time() - attempt.started_at)
+            self._awaits_first_output = False
+            self.changes += 1
+
+    def timeline(self) -> Timeline:
+        steps = {number: list(attempts) for number, attempts in self._ended_attempts.copy().items()}
+        for attempt in self.open_attempts.copy().values():
+            steps.setdefault(self.step, []).append(replace(attempt, seconds=time.time() - attempt.started_at))
+        return timeline([Step(number, attempts) for number, attempts in steps.items()], self.pin)
+
+    def running_tools(self) -> list[str]:
+        return [call.name for call in self.calls.copy().values() if call.outcome == RUNNING]
+
+    def activity(self) -> tuple[str, str]:
+        """What is going on, as a verb and the rest of the phrase."""
+        tools = self.running_tools()
+        if tools:
+            return "Running", ", ".join(dict.fromkeys(tools))
+        attempts = list(self.open_attempts.copy().values())
+        if not attempts:
+            wait = self._retry_at - time.time()
+            return ("Retrying", f"in {wait:.1f} s") if wait > 0 else ("Working", "")
+        if attempts[0].first_output is None:
+            return "Waiting", f"for {' and '.join(attempt.model for attempt in attempts)}"
+        if self._tool_being_written:
+            return "Calling", self._tool_being_written
+        return ("Streaming", f"from {attempts[0].model}") if self.text else ("Thinking", "")
+
+
+class LiveOutput:
+    """Shows a `LiveState` in a slot, from `start` until `stop`. A run that ends within one frame is never shown.
+
+    Args:
+        widgets: Whether to use widgets. Without them, a terminal gets a status line.
+        on_stop: What the Stop button does. Only a run in the background has one.
+    """
+
+    def __init__(
+        self, state: LiveState, slot: Slot, *, widgets: bool, as_markdown: bool, on_stop: Callable[[], None] | None
+    ) -> None:
+        self._state, self._slot = state, slot
+        self._widgets, self._as_markdown, self._on_stop = widgets, as_markdown, on_stop
+        self._view: _LiveCard | _StatusLine | None = None
+        self._thread = RefreshThread(Refresh(self._draw, every=FRAME_SECONDS), on_end=self._remove)
+
+    def start(self) -> None:
+        owns_the_terminal = sys.stdout.isatty() and self._on_stop is None
+        if self._widgets or owns_the_terminal:
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once the view has left its slot."""
+        self._thread.stop()
+
+    def _draw(self) -> None:
+        if self._view:
+            self._view.draw()
+        elif self._widgets:
+            self._view = _LiveCard(self._state, self._as_markdown, self._on_stop)
+            self._view.draw()
+            self._slot.show(self._view.root)
+        else:
+            self._view = _StatusLine(self._state)
+            self._view.draw()
+
+    def _remove(self) -> None:
+        if self._view:
+            self._slot.clear()
+            self._view.close()
+
+
+class _StatusLine:
+    """A terminal's live view: one line, which is wiped at the end."""
+
+    def __init__(self, state: LiveState) -> None:
+        self._state = state
+        self._line = ""
+
+    def draw(self) -> None:
+        if self._state.running_tools():  # a tool may print
+            self._write("")
+            return
+        width = shutil.get_terminal_size().columns - 2
+        status = f"● {' '.join(self._state.activity())}"
+        tail = _ending(self._state.text, max(width - len(status) - 2, 1))
+        self._write(one_line(f"{status}: {tail}" if tail else status, width))
+
+    def close(self) -> None:
+        self._write("")
+
+    def _write(self, line: str) -> None:
+        if line != self._line:
+            self._line = line
+            # Wrapping is switched off while the line is written, because some characters are two columns wide.
+            print(f"\r\x1b[K\x1b[?7l{line}\x1b[?7h\r", end="", flush=True)
+
+
+def _ending(pieces: list[str], length: int) -> str:
+    """The last characters of a text. No piece is empty, so that many pieces are enough."""
+    return "".join(pieces[-length:])[-length:]
+
+
+class _LiveCard:
+    """The card as widgets. Each `draw` sends only what has changed, in bounded size."""
+
+    def __init__(self, state: LiveState, as_markdown: bool, on_stop: Callable[[], None] | None) -> None:
+        self._state = state
+        self._drawn_changes = -1
+        self._drawn_at = 0.0
+        self._head = html(classes="head")
+        self._calls = column()
+        self._call_widgets: dict[tuple[int, int], tuple[CallView, Widget]] = {}
+        self._reasoning_fold = html(classes="fold")
+        self._reasoning = html(classes="folded")
+        self._text = _StreamingText(as_markdown)
+        self._foot = html()
+        self._log = html(classes="folded")
+        children = [
+            self._head,
+            column(self._calls, self._reasoning_fold, self._reasoning, classes="work"),
+            self._text.root,
+            self._foot,
+            column(html(macros(CELL).empty_fold("Events"), "fold"), self._log, classes="events"),
+        ]
+        if on_stop:
+            children.append(button("Stop", on_stop))
+        self.root = styled_column(*children, classes="cell live")
+
+    def draw(self) -> None:
+        state = self._state
+        self._text.draw(state.text)
+        if state.changes == self._drawn_changes and time.monotonic() < self._drawn_at + TICK_SECONDS:
+            return
+        self._drawn_changes, self._drawn_at = state.changes, time.monotonic()
+        self._draw_head()
+        self._draw_calls()
+        reasoning = _ending(state.reasoning, LONGEST_REASONING)
+        if len(reasoning) == LONGEST_REASONING:
+            reasoning = f"…{reasoning}"
+        self._reasoning_fold.value = macros(CELL).empty_fold("Reasoning") if reasoning else ""
+        self._reasoning.value = macros(CELL).live_reasoning(reasoning)
+        self._foot.value = macros(CARD).footer([f"{time.time() - state.began:.0f} s", "live"], state.run_id)
+        self._log.value = macros(CELL).live_log("\n".join(state.trace.lines()[-MOST_LOG_LINES:]))
+
+    def _draw_head(self) -> None:
+        attempts = self._state.timeline()
+        verb, rest = self._state.activity()
+        latest = attempts.bars[-1] if attempts.bars else None
+        badges = [SIMULATED] if isinstance(latest, Bar) and latest.attempt.simulated else []
+        header = macros(CARD).header(STATUSES["running"]._replace(label=verb), one_line(rest, 120), badges)
+        self._head.value = header + macros(CARD).timeline(attempts)
+
+    def _draw_calls(self) -> None:
+        """Each call has a widget of its own, so that one which the reader has opened stays open."""
+        before, self._call_widgets = self._call_widgets, {}
+        for key, call in sorted(self._state.calls.copy().items())[-MOST_CALLS:]:
+            drawn_call, widget = before.pop(key) if key in before else (None, html())
+            if call is not drawn_call:
+                widget.value = macros(CARD).tool_call(call)
+            self._call_widgets[key] = call, widget
+        self._calls.children = [widget for _, widget in self._call_widgets.values()]
         for _, widget in before.values():
             close(widget)
 
     def close(self) -> None:
-        close(self.widget)
+        close(self.root)
 
 
-def _fold(title: str) -> Markup:
-    summary = style.span(style.MUTED, title)
-    return Markup(f'<details style="{style.SMALL}"><summary style="{style.SUMMARY}">{summary}</summary></details>')
-
-
-class _Text:
-    """Streaming text. Blocks that are complete are sent once, and only the tail is sent again."""
+class _StreamingText:
+    """Text that grows. A block that is complete is sent once, and only the tail is sent again."""
 
     LONGEST_TAIL = 2000
     MOST_BLOCKS = 100
@@ -87,11 +340,12 @@ class _Text:
     def __init__(self, as_markdown: bool) -> None:
         self._as_markdown = as_markdown
         self._pieces: list[str] | None = None
-        self._taken, self._tail = 0, ""
-        self.widget = box(html(), classes=("nbf-text",))
+        self._taken = 0
+        self._tail = ""
+        self.root = column(html(), classes="text")
 
-    def paint(self, pieces: list[str]) -> None:
-        blocks, dropped = list(self.widget.children), []
+    def draw(self, pieces: list[str]) -> None:
+        blocks, dropped = list(self.root.children), []
         if pieces is not self._pieces:
             self._pieces, self._taken, self._tail = pieces, 0, ""
             blocks, dropped = blocks[-1:], blocks[:-1]
@@ -101,18 +355,18 @@ class _Text:
         self._taken += len(fresh)
         self._tail += "".join(fresh)
         if len(self._tail) > self.LONGEST_TAIL:
-            length, reopening = settled_length(self._tail)
+            length, open_fence = settled_length(self._tail)
             # The tail's widget becomes the block, so that no text is ever on the page twice or not at all.
-            settled, self._tail = self._tail[:length], reopening + self._tail[length:]
+            settled, self._tail = self._tail[:length], open_fence + self._tail[length:]
             blocks.append(html(self._render(self._tail)))
             blocks[-2].value = self._render(settled)
         else:
             blocks[-1].value = self._render(self._tail)
-        self.widget.children = blocks[-self.MOST_BLOCKS :]
+        self.root.children = blocks[-self.MOST_BLOCKS :]
         for block in dropped + blocks[: -self.MOST_BLOCKS]:
             close(block)
 
     def _render(self, text: str) -> str:
-        if self._as_markdown or not text:
-            return markdown(text) if text else ""
-        return style.div("margin:8px 0;white-space:pre-wrap", style.clip(text, 200_000))
+        if not text:
+            return ""
+        return str(markdown(text) if self._as_markdown else macros(CARD).verbatim(text))

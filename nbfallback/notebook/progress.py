@@ -1,25 +1,31 @@
-"""A batch in its cell: a widget while it runs, then a static card."""
+"""A batch in its cell: a widget while it runs, and then a static card. Both are drawn from a `BatchView`."""
 
-from collections.abc import Callable, Mapping
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from IPython.display import display
 
 from nbfallback.agent import Agent
 from nbfallback.batch.progress import BatchProgress
 from nbfallback.errors import RunPausedError
-from nbfallback.notebook import batch_card
-from nbfallback.notebook.widgets import Slot, close, html, panel, shows_widgets
-from nbfallback.render.style import count
+from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, close, html, shows_widgets, styled_column
+from nbfallback.render import Bundle
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, excerpt, money
+from nbfallback.render.templates import CELL, macros
+from nbfallback.render.view import REPLAYED, SIMULATED, STATUSES, Mark, Note
 from nbfallback.runner.config import OnRepeat
+from nbfallback.text import clip, one_line, plural
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 FRAME_SECONDS = 0.09
-BLINK_SECONDS = 0.15
+FIRST_FRAME_SECONDS = 0.15
 """A batch that ends sooner, as most replays do, gets no widget."""
+SHOWN_ROWS = 5
+SHOWN_COLUMNS = 8
+SHOWN_ERRORS = 3
 
 
 class ProgressWidget:
@@ -28,29 +34,36 @@ class ProgressWidget:
     def __init__(self) -> None:
         self.latest: BatchProgress | None = None
         self._slot = Slot()
-        self._shown = shows_widgets()
-        self._due = monotonic() + BLINK_SECONDS
-        self._text: Any = None
-        self._panel: Any = None
+        self._card: Widget = None
+        self._root: Widget = None
 
     def __enter__(self) -> Self:
+        refresh = Refresh(self._draw, every=FRAME_SECONDS, first_after=FIRST_FRAME_SECONDS)
+        self._thread = RefreshThread(refresh, on_end=self._remove)
+        if shows_widgets():
+            self._thread.start()
         return self
 
     def __call__(self, progress: BatchProgress) -> None:
         self.latest = progress
-        if not self._shown or monotonic() < self._due:
-            return
-        self._due = monotonic() + FRAME_SECONDS
-        if self._panel is None:
-            self._text = html()
-            self._panel = panel(self._text)
-            self._slot.show(self._panel)
-        self._text.value = str(batch_card.live(progress))
 
     def __exit__(self, *exc_info: object) -> None:
-        self._slot.clear()
-        if self._panel:
-            close(self._panel)
+        self._thread.stop()
+
+    def _draw(self) -> None:
+        if self.latest is None:
+            return
+        if self._root is None:
+            self._card = html()
+            self._root = styled_column(self._card, classes="cell")
+            self._slot.show(self._root)
+        self._card.value = macros(CELL).batch_card(_running_view(self.latest))
+
+    def _remove(self) -> None:
+        if self._root is not None:
+            self._slot.clear()
+            close(self._root)
+            self._root = None
 
 
 def run_batch(
@@ -67,23 +80,178 @@ def run_batch(
     """`assign` gets the rows so far however the batch ends. Rows that wait for a decision fail the cell."""
     widget = ProgressWidget()
 
-    def conclude(result: "DataFrame", ending: BaseException | None) -> None:
+    def conclude(result: "DataFrame", error: BaseException | None) -> None:
         assign(result)
         if widget.latest:
-            display(batch_card.mimebundle(widget.latest, result, ending), raw=True)  # type: ignore[no-untyped-call]
+            display(batch_card(widget.latest, result, error), raw=True)  # type: ignore[no-untyped-call]
 
     try:
         with widget:
-            options: dict[str, Any] = {"jobs": jobs, "sample": sample, "on_repeat": on_repeat}
-            result = agent.map(frame, template, **options, variables=variables, on_progress=widget)
+            result = agent.map(
+                frame, template, jobs=jobs, sample=sample, on_repeat=on_repeat, variables=variables, on_progress=widget
+            )
     except BaseException as error:
-        if "partial" in vars(error):
-            conclude(vars(error)["partial"], error)
+        rows_so_far = getattr(error, "partial", None)
+        if rows_so_far is not None:
+            conclude(rows_so_far, error)
         raise
     conclude(result, None)
     if widget.latest and widget.latest.paused:
         raise RunPausedError(
-            f"The batch has {count(widget.latest.paused, 'paused row')}. Each row's `error` says what it waits for, "
+            f"The batch has {plural(widget.latest.paused, 'paused row')}. Each row's `error` says what it waits for, "
             "and `%journal RUN_ID` shows its run. Decide, then run the cell again."
         )
     return result
+
+
+class Share(NamedTuple):
+    """Some of the batch's rows."""
+
+    words: str
+    colour: str
+    filled: float
+    """The part of a bar that they fill."""
+
+
+class Preview(NamedTuple):
+    rows: Sequence[Sequence[str]]
+    """The column titles, and then the first rows of the result."""
+    hidden_rows: int
+
+
+class BatchView(NamedTuple):
+    status: Mark
+    byline: str
+    badges: Sequence[Mark]
+    counts: Sequence[Share]
+    wins: Mapping[str, Share]
+    notes: Sequence[Note]
+    totals: tuple[str, ...]
+    cooling: Sequence[str] = ()
+    preview: Preview | None = None
+    seconds: float | None = None
+    """How long it took, once it has ended."""
+
+
+def batch_card(progress: BatchProgress, result: "DataFrame", error: BaseException | None) -> Bundle:
+    """The card of a batch that has ended, with `error` if one ended it."""
+    view = _ended_view(progress, result, error)
+    title = f"{view.status.symbol} {view.status.label} {view.byline}"
+    lines = [
+        f"{title} · simulated" if SIMULATED in view.badges else title,
+        "  " + " · ".join(count.words for count in view.counts),
+        *(f"  {one_line(model, 80)} {wins.words}" for model, wins in view.wins.items()),
+        *(note.text for note in view.notes),
+        " · ".join(view.totals),
+    ]
+    return {"text/plain": "\n".join(lines), "text/html": str(macros(CELL).batch_card(view))}
+
+
+def _running_view(progress: BatchProgress) -> BatchView:
+    status, notes = STATUSES["running"], []
+    if progress.stopping:
+        status = Mark("■", "Stopping", AMBER)
+        notes.append(Note("Saving the calls in flight. Interrupt again to cancel them.", AMBER))
+    if progress.busy:
+        notes.append(Note(f"Waiting for another worker, which has {plural(progress.busy, 'row')}."))
+    pace = ["starting"]
+    if progress.rate and progress.seconds_left is not None:
+        rate = f"{progress.rate:,.1f} rows/s" if progress.rate >= 1 else f"{progress.rate * 60:.1f} rows/min"
+        pace = [rate, f"{_roughly(progress.seconds_left)} left"]
+    totals = [*pace, f"{_roughly(progress.seconds)} so far", money(progress.cost)]
+    return _view(progress, status, notes, totals)._replace(cooling=progress.cooling)
+
+
+def _ended_view(progress: BatchProgress, result: "DataFrame", error: BaseException | None) -> BatchView:
+    cost = money(progress.cost)
+    totals = [f"{cost} in all" if progress.cost and progress.replayed else cost]
+    if _is_all_replayed(progress):
+        totals.append("from the journal, no request sent")
+    view = _view(progress, _ended_status(progress, error), list(_ended_notes(progress, result, error)), totals)
+    return view._replace(preview=None if result.empty else _preview(result), seconds=progress.seconds)
+
+
+def _view(progress: BatchProgress, status: Mark, notes: list[Note], totals: list[str]) -> BatchView:
+    def share(rows: int, label: str, colour: str) -> Share:
+        return Share(f"{rows:,} {label}", colour, filled=rows / progress.total if rows else 0.0)
+
+    counts = [
+        share(progress.done, "done", GREEN),
+        share(progress.replayed, "replayed", BLUE),
+        share(progress.failed, "failed", RED),
+    ]
+    if progress.paused:
+        counts.append(share(progress.paused, "paused", AMBER))
+    if progress.left:
+        counts.append(Share(f"{progress.left:,} to go", GREY, filled=0.0))
+    wins, all_wins = {}, sum(progress.wins.values())
+    for model, rows in progress.wins.items():
+        part = rows / all_wins if rows else 0.0
+        wins[model] = Share(f"{part:.0%} · {plural(rows, 'row')}", VIOLET, filled=part)
+    badges = {REPLAYED: _is_all_replayed(progress), SIMULATED: progress.simulated}
+    return BatchView(
+        status=status,
+        byline=f"· {progress.done + progress.replayed:,} of {plural(progress.total, 'row')} answered",
+        badges=[badge for badge, shown in badges.items() if shown],
+        counts=counts,
+        wins=wins,
+        notes=notes,
+        totals=tuple(totals),
+    )
+
+
+def _is_all_replayed(progress: BatchProgress) -> bool:
+    return progress.total > 0 and progress.replayed == progress.total
+
+
+def _ended_status(progress: BatchProgress, error: BaseException | None) -> Mark:
+    if error:
+        return Mark("✕", "Stopped", RED) if isinstance(error, Exception) else STATUSES["interrupted"]
+    if progress.paused:
+        return STATUSES["paused"]
+    return Mark("!", "Finished", AMBER) if progress.failed else Mark("✓", "Finished", GREEN)
+
+
+def _preview(result: "DataFrame") -> Preview:
+    answer_columns = result.columns[: result.columns.get_loc("model")][:SHOWN_COLUMNS]
+    head = result.head(SHOWN_ROWS)[[*answer_columns, "status"]]
+    values = head.astype(object).where(head.notna(), "").to_numpy()
+    rows = [["", *head.columns]]
+    rows += [[label, *cells] for label, cells in zip(head.index, values, strict=True)]
+    return Preview([[str(cell) for cell in row] for row in rows], hidden_rows=len(result) - len(head))
+
+
+def _ended_notes(progress: BatchProgress, result: "DataFrame", error: BaseException | None) -> Iterator[Note]:
+    if error is None:  # otherwise the cell's error says what is wrong
+        yield from _commonest_errors(result, "failed", verb="failed", colour=RED)
+        yield from _commonest_errors(result, "paused", verb="paused", colour=AMBER)
+        yield from _commonest_errors(result, "done", verb="answered", colour=AMBER)
+    if (progress.failed or progress.left) and not isinstance(error, Exception):
+        yield Note("Finished rows are saved. Run it again to go on with the others.", GREY)
+    yield from (Note(excerpt(note, 1000)) for note in progress.notes)
+
+
+def _commonest_errors(result: "DataFrame", status: str, *, verb: str, colour: str) -> Iterator[Note]:
+    """A note for each kind of error among the rows of this status, which quotes the first row that has it."""
+    errors = result.loc[(result["status"] == status).to_numpy(), ["error", "run_id"]].dropna(subset="error")
+    kinds: Counter[str] = Counter()
+    first: dict[str, tuple[object, str]] = {}
+    for label, error, run_id in errors.itertuples():
+        kind = "" if status == "paused" else clip(error.replace(str(run_id), ""), 60)
+        kinds[kind] += 1
+        first.setdefault(kind, (label, error))
+    commonest = kinds.most_common(SHOWN_ERRORS)
+    for kind, rows in commonest:
+        label, error = first[kind]
+        name = one_line(str(label), 40)
+        where = f"{rows:,} rows {verb}, such as row {name}:" if rows > 1 else f"Row {name} {verb}:"
+        yield Note(f"{where}\n{excerpt(error, 700)}", colour)
+    others = kinds.total() - sum(rows for _, rows in commonest)
+    if others:
+        yield Note(f"{plural(others, 'other row')} {verb}: see the `error` column.", colour)
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

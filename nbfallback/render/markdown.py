@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup, escape
 
-from nbfallback.render.style import FILL, LINE, MONO, MUTED, SMALL, div, printable
+from nbfallback.render.style import FILL, LINE, LONGEST_TEXT, MONO, MUTED, SMALL
+from nbfallback.text import printable
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
-LONGEST = 200_000
-"""Characters that are shown."""
 _MOST_MARKS = 30_000
 """Past this much syntax, parsing would take seconds, and the text is shown as it is."""
 _MOST_CELLS = 50_000
@@ -45,45 +44,63 @@ _STYLES = {
 
 
 def markdown(text: str) -> Markup:
-    shown, rest = printable(text[:LONGEST]), len(text) - LONGEST
+    shown, rest = printable(text[:LONGEST_TEXT]), len(text) - LONGEST_TEXT
     if _SYNTAX.search(shown) and _is_affordable(shown):
-        html = Markup(parser().render(shown))
+        html = _parser().render(shown)
     else:
-        html = div(f"{_BLOCK};white-space:pre-wrap", shown)
-    return html + div(f"{SMALL};{MUTED}", f"… {rest:,} more characters are in the run's text.") if rest > 0 else html
+        html = f'<div style="{_BLOCK};white-space:pre-wrap">{escape(shown)}</div>'
+    if rest > 0:
+        html += f'<div style="{SMALL};{MUTED}">… {rest:,} more characters are in the run&#39;s text.</div>'
+    return Markup(html)
 
 
 def settled_length(text: str) -> tuple[int, str]:
     """How much of a growing text can be shown for good, and the code fence that the rest must open again."""
-    lines = text.split("\n")
-    blocks = [token for token in parser().parse(text) if token.level == 0 and token.map] if _is_affordable(text) else []
+    tokens = _parser().parse(text) if _is_affordable(text) else []
+    blocks = [token for token in tokens if token.level == 0 and token.map]
     if len(blocks) > 1 and blocks[-1].map:
-        return sum(len(line) + 1 for line in lines[: blocks[-1].map[0]]), ""
-    # One long block is cut at a line's end or, failing that, a word's.
-    length = next((at + 1 for gap in "\n " if (at := text.rfind(gap, len(text) // 2)) > 0), len(text))
-    return length, f"{blocks[0].markup}\n" if blocks and blocks[0].type == "fence" else ""
+        lines_before_last_block = text.split("\n")[: blocks[-1].map[0]]
+        return sum(len(line) + 1 for line in lines_before_last_block), ""
+    # One long block is cut at the end of a line or, failing that, of a word.
+    fence = f"{blocks[0].markup}\n" if blocks and blocks[0].type == "fence" else ""
+    for gap in ("\n", " "):
+        at = text.rfind(gap, len(text) // 2)
+        if at > 0:
+            return at + 1, fence
+    return len(text), fence
 
 
 def _is_affordable(text: str) -> bool:
-    # A table's short rows are padded, so a little text can ask for very many cells.
-    cells = sum(max(row.count("|") for row in rows) * len(rows) for rows in (p.split("\n") for p in text.split("\n\n")))
+    cells = 0  # a table's short rows are padded, so a little text can ask for very many
+    for paragraph in text.split("\n\n"):
+        rows = paragraph.split("\n")
+        cells += len(rows) * max(row.count("|") for row in rows)
     return cells <= _MOST_CELLS and len(_SYNTAX.findall(text)) <= _MOST_MARKS
 
 
 @cache
-def parser() -> "MarkdownIt":
+def _parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt
     from mdit_py_plugins.dollarmath import dollarmath_plugin
 
-    # No references: one long address, used many times, would multiply the output.
-    made = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable("reference")
-    made.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
-    made.inline.ruler.before("escape", "bracket_maths", _bracket_maths)
-    made.core.ruler.push("inline_styles", _add_styles)
-    rules = {"image": _image, "link_open": _link, "code_inline": _code, "fence": _code_block, "code_block": _code_block}
-    for name, rule in (rules | dict.fromkeys(("math_inline", "math_inline_double", "math_block"), _maths)).items():
-        made.add_render_rule(name, rule)
-    return made
+    # Link references are off, because one long address that is used many times would multiply the output.
+    parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable("reference")
+    parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
+    parser.inline.ruler.before("escape", "bracket_maths", _bracket_maths)
+    parser.core.ruler.push("inline_styles", _add_styles)
+    rules = {
+        "image": _image,
+        "link_open": _link,
+        "code_inline": _code,
+        "fence": _code_block,
+        "code_block": _code_block,
+        "math_inline": _maths,
+        "math_inline_double": _maths,
+        "math_block": _maths,
+    }
+    for name, rule in rules.items():
+        parser.add_render_rule(name, rule)
+    return parser
 
 
 _BRACKETED = re.compile(r"\\\((.{1,500}?)\\\)|\\\[(\s.{1,2000}?)\\\]", re.DOTALL)
@@ -92,11 +109,14 @@ _BRACKETED = re.compile(r"\\\((.{1,500}?)\\\)|\\\[(\s.{1,2000}?)\\\]", re.DOTALL
 def _bracket_maths(state: Any, silent: bool) -> bool:
     """`\\(x\\)` and `\\[ x \\]`, which is how many models write formulas."""
     found = _BRACKETED.match(state.src, state.pos, state.posMax)
-    if found and not silent:
-        state.push("math_inline" if found[1] else "math_inline_double", "math", 0).content = found[1] or found[2]
-    if found:
-        state.pos = found.end()
-    return bool(found)
+    if not found:
+        return False
+    if not silent:
+        inline, displayed = found.groups()
+        token = state.push("math_inline" if inline else "math_inline_double", "math", 0)
+        token.content = inline or displayed
+    state.pos = found.end()
+    return True
 
 
 def _add_styles(state: Any) -> None:

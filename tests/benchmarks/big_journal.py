@@ -28,10 +28,10 @@ from IPython.core.interactiveshell import InteractiveShell
 import ipykernel.comm
 began, cpu = time.perf_counter(), time.process_time()
 from nbfallback import Journal
-from nbfallback.store.listing import RunFilter
-from nbfallback.notebook.inspector.browsing import Browsing
+from nbfallback.store.queries import RunFilter
+from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.widget import Inspector
-Inspector(Browsing(Journal(sys.argv[1]), RunFilter())).snapshot()
+Inspector(InspectorState(Journal(sys.argv[1]), RunFilter())).snapshot()
 print(time.perf_counter() - began, time.process_time() - cpu)
 """
 

@@ -6,8 +6,8 @@ import pytest
 
 from nbfallback import Agent, Journal
 from nbfallback.notebook.inspector import TABLES
-from nbfallback.notebook.inspector.browsing import Browsing
-from nbfallback.notebook.inspector.widget import FORK, RECORDS, SUMMARY, TALK, Inspector
+from nbfallback.notebook.inspector.state import InspectorState
+from nbfallback.notebook.inspector.widget import CONVERSATION, FORK, RECORDS, SUMMARY, Inspector
 from nbfallback.store.queries import RunFilter
 from tests.support import journals
 from tests.support.kernel import kernel  # noqa: F401
@@ -20,25 +20,25 @@ class Page:
     """An inspector's widgets, with no front end."""
 
     def __init__(self, journal, run_id=None):
-        self.inspector = Inspector(Browsing(journal, RunFilter(), run_id))
+        self.inspector = Inspector(InspectorState(journal, RunFilter(), run_id))
 
-    def _shown(self, widget):
-        if "nbf-off" not in widget._dom_classes and "nbf-hidden" not in widget._dom_classes:
+    def visible(self, widget):
+        if "nbf-off" not in widget.get_state()["_dom_classes"]:
             yield widget
             for child in getattr(widget, "children", ()):
-                yield from self._shown(child)
+                yield from self.visible(child)
 
     def find(self, **state):
-        shown = self._shown(self.inspector.root)
+        shown = self.visible(self.inspector.root)
         return next(each for each in shown if all(getattr(each, key, None) == state[key] for key in state))
 
     def tab(self, name):
-        shown = self._shown(self.inspector.root)
+        shown = self.visible(self.inspector.root)
         next(each for each in shown if name in getattr(each, "options", ())).value = name
 
     @property
     def html(self):
-        return "".join(each.value for each in self._shown(self.inspector.root) if type(each).__name__ == "HTML")
+        return "".join(each.value for each in self.visible(self.inspector.root) if type(each).__name__ == "HTML")
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_text_from_outside_makes_no_element(page):
     shown, seen = page(Journal("j.db")), []
     for run_id in Journal("j.db").runs()["run_id"]:
         shown.find(description=f"Open run {run_id}").click()
-        for tab in (TALK, RECORDS, FORK):
+        for tab in (CONVERSATION, RECORDS, FORK):
             shown.tab(tab)
             seen.append(shown.html)
         shown.find(description="Compare with").index = 1
@@ -158,7 +158,7 @@ def test_text_from_outside_makes_no_element(page):
 
 
 def test_it_follows_another_process_and_nothing_piles_up(kernel):
-    threads = "[each.name for each in __import__('threading').enumerate()].count('nbfallback-panel')"
+    threads = "[each.name for each in __import__('threading').enumerate()].count('nbfallback-refresh')"
     first = kernel.run("%journal")
     opened = len(kernel.widgets)
     Agent("sim/echo").run("Written elsewhere", run_id="news")

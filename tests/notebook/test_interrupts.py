@@ -12,7 +12,7 @@ from nbfallback import Journal
 from nbfallback.simulator import call, serve, simulate
 
 SETUP = """
-import sys, time, ipywidgets
+import threading, time, ipywidgets
 from nbfallback import tool
 
 @tool(effect="read")
@@ -26,8 +26,8 @@ def pay(invoice: str):
     time.sleep(0.01)
 
 def leftovers():
-    painting = [frame for frame in sys._current_frames().values() if frame.f_code.co_name == "_next_frame"]
-    return painting, len(ipywidgets.widgets.widget._instances)
+    refreshing = [thread.name for thread in threading.enumerate() if thread.name == "nbfallback-refresh"]
+    return refreshing, len(ipywidgets.widgets.widget._instances)  # ipywidgets has no public list of open widgets
 """
 
 

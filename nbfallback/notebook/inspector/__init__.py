@@ -5,15 +5,22 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
+from IPython.display import display
 
 from nbfallback.errors import UsageError
 from nbfallback.flags import Parser, split_line
+from nbfallback.journal import Journal
+from nbfallback.notebook.arguments import find_journal
+from nbfallback.notebook.inspector.state import InspectorState
+from nbfallback.notebook.inspector.views import snapshot
+from nbfallback.notebook.inspector.widget import Inspector
+from nbfallback.notebook.widgets import current_request, shows_widgets
+from nbfallback.run import Run
+from nbfallback.store.queries import RunFilter, summarise
 from nbfallback.text import did_you_mean
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-    from nbfallback.journal import Journal
 
 TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "summary", "outcomes")
 _OF_ALL_RUNS = ("summary", "outcomes")
@@ -34,38 +41,48 @@ def parser() -> Parser:
     return made
 
 
-def journal_magic(line: str, journal: "str | Journal | None" = None) -> "DataFrame | None":
-    from nbfallback.journal import Journal
-    from nbfallback.run import Run
-
-    asked = parser().parse_intermixed_args(split_line(line))
-    if asked.help:
+def journal_magic(line: str, default_journal: str | Journal | None = None) -> "DataFrame | None":
+    arguments = parser().parse_intermixed_args(split_line(line))
+    if arguments.help:
         print(parser().format_help())
         return None
-    table, run_id = _table_and_run(asked)
-    opened = Journal(journal) if asked.journal is None else _named(asked.journal).require()
-    if run_id is not None and run_id not in opened:
-        if isinstance(held := _variables().get(run_id), Run):
-            run_id, opened = held.id, Journal(held) if asked.journal is None else opened
-        elif not table and (hint := _HINTS.get(run_id.rpartition(".")[2]) or did_you_mean(run_id, TABLES)):
-            raise UsageError(f"There is no table or run {run_id!r}.{hint}")
-    filters = {name: getattr(asked, name) for name in _FILTERS}
-    if asked.model is not None and not opened.count(model=asked.model):
-        _require_model(opened, asked.model)
+    table, run_id = _table_and_run(arguments.words)
+    _require_filters_to_fit(arguments, table)
+    journal = Journal(default_journal) if arguments.journal is None else _named(arguments.journal).require()
+    if run_id is not None and run_id not in journal:
+        variable = _variables().get(run_id)
+        if isinstance(variable, Run):
+            run_id = variable.id
+            if arguments.journal is None:
+                journal = Journal(variable)
+        elif table is None:
+            _refuse_mistyped_table(run_id)
+    if arguments.model is not None and not journal.count(model=arguments.model):
+        _require_model(journal, arguments.model)
+    filters = {name: getattr(arguments, name) for name in _FILTERS}
     if table:
-        return _table(opened, table, run_id, filters, asked.limit)
-    from nbfallback.notebook.inspector.opening import inspect
-
-    # A URL is never repeated: it may hold a password.
-    given = "" if asked.journal is None else "URL" if "://" in asked.journal else shlex.quote(asked.journal)
-    inspect(opened, filters, run_id, given and f"--journal {given}")
+        return _table(journal, table, run_id, filters, arguments.limit)
+    _inspect(InspectorState(journal, RunFilter(**filters), run_id, _journal_flag(arguments.journal)), run_id)
     return None
 
 
-def _named(word: str) -> "Journal":
-    from nbfallback.journal import Journal
-    from nbfallback.notebook.arguments import find_journal
+def _inspect(state: InspectorState, run_id: str | None) -> None:
+    """Open the inspector where someone can use it, and elsewhere show its snapshot."""
+    if not shows_widgets():
+        display(snapshot(state), raw=True)  # type: ignore[no-untyped-call]
+        return
+    cell_id = current_request().get("metadata", {}).get("cellId")
+    Inspector(state).show(place=cell_id or (state.journal.name, run_id))
 
+
+def _journal_flag(given: str | None) -> str:
+    if given is None:
+        return ""
+    # A URL is never repeated, because it may hold a password.
+    return "--journal URL" if "://" in given else f"--journal {shlex.quote(given)}"
+
+
+def _named(word: str) -> Journal:
     shell: Any = get_ipython()
     where = find_journal(_variables(), word)
     return Journal(shell.magics_manager.registry["AgentMagics"].journal_at(where) if where == ":memory:" else where)
@@ -75,8 +92,8 @@ def _variables() -> dict[str, Any]:
     return getattr(get_ipython(), "user_ns", {})
 
 
-def _table_and_run(asked: Namespace) -> tuple[str | None, str | None]:
-    words = list(asked.words)
+def _table_and_run(given: list[str]) -> tuple[str | None, str | None]:
+    words = list(given)
     if any("://" in word for word in words):
         raise UsageError("Give a journal's URL with --journal.")
     table = words.pop(0) if words and words[0] in TABLES else None
@@ -89,28 +106,37 @@ def _table_and_run(asked: Namespace) -> tuple[str | None, str | None]:
         raise UsageError(f"`%journal {table}` is over all runs. For one, use `%journal attempts RUN`.")
     if table == "messages" and not words:
         raise UsageError("Name the run, as in `%journal messages RUN`. `%journal runs` lists them.")
-    for name in (*_FILTERS, "limit"):
-        if getattr(asked, name) is not None and table != "runs" and (table or name == "limit"):
-            raise UsageError(f"--{name} picks runs, so it goes with `%journal runs`.")
     return table, words[0] if words else None
 
 
-def _require_model(journal: "Journal", model: str) -> None:
-    from nbfallback.store.queries import summarise
+def _require_filters_to_fit(arguments: Namespace, table: str | None) -> None:
+    if table == "runs":
+        return
+    # The inspector, which opens when no table is named, takes the filters but has pages in place of a limit.
+    for name in (*_FILTERS, "limit") if table else ("limit",):
+        if getattr(arguments, name) is not None:
+            raise UsageError(f"--{name} picks runs, so it goes with `%journal runs`.")
 
+
+def _refuse_mistyped_table(word: str) -> None:
+    hint = _HINTS.get(word.rpartition(".")[2]) or did_you_mean(word, TABLES)
+    if hint:
+        raise UsageError(f"There is no table or run {word!r}.{hint}")
+
+
+def _require_model(journal: Journal, model: str) -> None:
     known = [each.model for each in summarise(journal.store).candidates]
     if model not in known:
         hint = did_you_mean(model, known) or " `%journal summary` lists the models."
         raise UsageError(f"No run has asked {model!r}.{hint}")
 
 
-def _table(
-    journal: "Journal", name: str, run_id: str | None, filters: dict[str, Any], limit: int | None
-) -> "DataFrame":
+def _table(journal: Journal, name: str, run_id: str | None, filters: dict[str, Any], limit: int | None) -> "DataFrame":
     if name != "runs":
-        table: DataFrame = getattr(journal, name)(*[run_id] * (run_id is not None))
-    elif limit is None:
-        table = journal.runs(run_id, **filters)
-    else:
-        table = journal.runs(run_id, **filters, newest_first=True, limit=limit)[::-1].reset_index(drop=True)
-    return table
+        read = getattr(journal, name)
+        table: DataFrame = read() if run_id is None else read(run_id)
+        return table
+    if limit is None:
+        return journal.runs(run_id, **filters)
+    newest = journal.runs(run_id, **filters, newest_first=True, limit=limit)
+    return newest[::-1].reset_index(drop=True)

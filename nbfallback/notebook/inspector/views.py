@@ -1,135 +1,352 @@
-"""The inspector's panes as HTML, and the snapshot that is made of them. Nothing here reads the journal."""
+"""The inspector's panes, and the snapshot that is made of them. Nothing here reads the journal.
 
+Each function gathers the values for one macro of `render/panel.html`.
+"""
+
+import re
 import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from difflib import SequenceMatcher
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from markupsafe import Markup
-
-from nbfallback.notebook.inspector import charts, parts, records
-from nbfallback.notebook.inspector.browsing import PAGE, Browsing
-from nbfallback.render import conversation, facts, style, timeline
-from nbfallback.render.html import footer, header, waiting_calls
-from nbfallback.render.plain import plain
-from nbfallback.render.style import LINE, MONO, MUTED, NOTHING, SMALL, div, one_line, span
+from nbfallback.errors import describe
+from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
+from nbfallback.render import Bundle, as_text
+from nbfallback.render.conversation import conversation
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, duration, excerpt, money, signature, tint
+from nbfallback.render.templates import PANEL, macros
+from nbfallback.render.view import STATUSES, CardView, card_view
 from nbfallback.run import Run
-from nbfallback.store.queries import RunRow
+from nbfallback.store import records as stored
+from nbfallback.store.queries import NOT_FAILURES, ModelSummary, OutcomeCount, RunRow, Summary
+from nbfallback.text import one_line, plural
+
+Html = Any
+"""The `Markup` that a macro returns."""
+
+MOST_RECORDS = 100
+MOST_CANDIDATES = 12
+MOST_COMPARED_PARTS = 80
+LONGEST_COMPARED_TEXT = 2000
+_WORD = re.compile(r"\w+ ?|\s+|.")
+_OUTCOME_COLOURS = {
+    "ok": GREEN,
+    "rate_limit": AMBER,
+    "quota": "#a3663a",
+    "timeout": VIOLET,
+    "network": BLUE,
+    "overloaded": "#d9709f",
+    "incomplete": "#2a9d9f",
+    "cancelled": GREY,
+    "skipped": GREY,
+}
 
 
-def place(view: Browsing) -> str:
-    """Where the journal is: with no password, and from the working folder if it is inside."""
-    path = Path(view.journal.name)
-    return one_line(
-        path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else view.journal.name, 200
-    )
+# The list of runs
 
 
-def title(view: Browsing) -> Markup:
-    return parts.title("Journal", f"{style.count(view.total, 'run')} · " + style.varying(place(view)))
+def title(state: InspectorState) -> Html:
+    """It says where the journal is: with no password, and from the working folder if it is inside."""
+    place = state.journal.name
+    if Path(place).is_relative_to(Path.cwd()):
+        place = Path(place).relative_to(Path.cwd()).as_posix()
+    return macros(PANEL).journal_title(state.total, one_line(place, 200))
 
 
-def call(view: Browsing, table: str, *words: str) -> Markup:
+def run_row(state: InspectorState, row: RunRow) -> Html:
+    return macros(PANEL).run_row(row, STATUSES[row.status], _is_shown(state, row))
+
+
+def position(state: InspectorState) -> str:
+    if not state.matches:
+        return "No run matches." if state.total else "No runs yet."
+    first = state.page * RUNS_ON_A_PAGE + 1
+    return f"{first:,}–{first + len(state.rows) - 1:,} of {state.matches:,}"
+
+
+def list_foot(state: InspectorState) -> Html:
+    filters = [f"--{name}={value}" for name, value in asdict(state.wanted).items() if value]
+    return macros(PANEL).list_foot(_command(state, "runs", *filters))
+
+
+def _is_shown(state: InspectorState, row: RunRow) -> bool:
+    return state.run is not None and state.run.id == row.run_id
+
+
+def _command(state: InspectorState, table: str, *words: str) -> str:
     """The line that gives a table as a DataFrame."""
-    line = one_line(" ".join(["%journal", table, *map(shlex.quote, words), view.flags]), 400)
-    return parts.code(line)
+    return one_line(" ".join(["%journal", table, *map(shlex.quote, words), state.flags]), 400)
 
 
-def runs_call(view: Browsing) -> Markup:
-    return call(view, "runs", *(f"--{name}={value}" for name, value in vars(view.wanted).items() if value))
+# The chosen run
 
 
-def run_row(row: RunRow, chosen: bool) -> Markup:
-    status = facts.STATUSES[row.status]
-    edge = f"border-left:3px solid {style.BLUE if chosen else 'transparent'}"
-    fill = f"background:{style.tint(style.BLUE, 0.1)}" if chosen else ""
-    line = "display:flex;gap:8px;justify-content:space-between"
-    about = " · ".join(filter(None, [row.status, one_line(row.model or "", 60)]))
-    return div(
-        f"padding:6px 14px 6px 11px;border-bottom:{LINE};{edge};{fill}",
-        div(f"font-size:13px;{parts.CUT}", style.glyph(status.symbol, status.colour), one_line(row.prompt, 120)),
-        parts.line(
-            f"{line};font-size:11.5px;{MUTED};margin-left:17px",
-            span(f"flex:1 1 auto;{parts.CUT}", about),
-            span(f"flex:0 0 auto;max-width:45%;{MONO};{parts.CUT}", one_line(row.run_id, 60)),
-        ),
+def conversation_pane(state: InspectorState, run: Run, card: CardView) -> Html:
+    messages = [run.state.request.prompt]
+    for step in run.steps[: state.step]:
+        # The model is told the results only once every call of the step has one.
+        has_all_results = all(call.result for call in step.calls)
+        messages += step.messages() if has_all_results else step.messages()[:1]
+    partial_text = card.text if card.is_partial and state.step == state.steps else ""
+    return macros(PANEL).conversation_pane(conversation(messages, run.state.request.system), partial_text)
+
+
+def records_pane(state: InspectorState, run: Run, with_bodies: bool = True) -> Html:
+    records = run.state.records
+    if state.step < state.steps:
+        later = (index for index, record in enumerate(records) if getattr(record.entry, "step", 0) > state.step)
+        records = records[: next(later, len(records))]
+    table = macros(PANEL).record_table(record_table(records, with_bodies))
+    return macros(PANEL).pin_and_claim(run.state.pin, state.claim) + table
+
+
+def run_foot(state: InspectorState, run: Run, card: CardView, table: str) -> Html:
+    return macros(PANEL).run_foot(card, run.state.header.created_at, _command(state, table, run.id))
+
+
+class RecordRow(NamedTuple):
+    seq: int
+    key: str
+    at: float
+    words: str
+    is_pin: bool
+    body: str
+    """Its JSON, if the row opens to show that."""
+
+
+class RecordTable(NamedTuple):
+    rows: Sequence[RecordRow]
+    hidden: int
+
+
+def record_table(records: Sequence[stored.Record], with_bodies: bool) -> RecordTable:
+    """The latest records, and every pin."""
+    rows = []
+    for index, record in enumerate(records):
+        is_pin = isinstance(record.entry, stored.PinEntry)
+        if is_pin or index >= len(records) - MOST_RECORDS:
+            words = one_line(_entry_in_words(record.entry), 160)
+            row = RecordRow(
+                seq=record.seq,
+                key=record.key,
+                at=record.at,
+                words=f"kept · {words}" if record.inherited else words,
+                is_pin=is_pin,
+                body=stored.encode_entry(record.entry).decode() if with_bodies else "",
+            )
+            rows.append(row)
+    return RecordTable(rows, hidden=len(records) - len(rows))
+
+
+def _entry_in_words(entry: stored.Entry) -> str:
+    match entry:
+        case stored.RequestEntry():
+            return entry.prompt.text
+        case stored.OriginEntry():
+            return f"{entry.reason} at step {entry.step}"
+        case stored.PinEntry():
+            return f"pin: {entry.model}"
+        case stored.AttemptEntry(attempt=attempt):
+            return f"{attempt.model}: {describe(attempt.outcome, attempt.http_status)}"
+        case stored.ResponseEntry():
+            calls = [signature(call.name, call.arguments) for call in entry.message.tool_calls[:3]]
+            return f"calls {', '.join(calls)}" if calls else entry.message.text
+        case stored.RepairEntry():
+            return entry.text
+    return _call_entry_in_words(entry)
+
+
+def _call_entry_in_words(entry: stored.CallEntry) -> str:
+    match entry:
+        case stored.IntentEntry():
+            return f"{entry.name} begins ({entry.effect})"
+        case stored.FaultEntry():
+            return f"{entry.name} raised {entry.error}"
+        case stored.QuestionEntry():
+            return f"{entry.name} waits ({entry.reason})"
+        case stored.DecisionEntry():
+            return f"{entry.name}: {entry.decision}"
+        case stored.ResultEntry():
+            return f"{entry.name} → {entry.content}"
+    return entry.name
+
+
+# Two runs side by side
+
+
+class Passage(NamedTuple):
+    text: str
+    differs: bool
+
+
+class ComparedPart(NamedTuple):
+    label: str
+    is_same: bool
+    ours: Sequence[Passage]
+    theirs: Sequence[Passage]
+
+
+def comparison(run: Run, other: Run) -> Html:
+    parts = list(run.diff(other).itertuples(index=False, name=None))
+    differing = [part for part in parts if not part[-1]]
+    shown = parts if len(parts) <= MOST_COMPARED_PARTS else differing[:MOST_COMPARED_PARTS]
+    verdict = f"{len(differing):,} of {plural(len(parts), 'part')} {'differs' if len(differing) == 1 else 'differ'}."
+    if len(shown) < len(parts):
+        verdict += f" {len(parts) - len(shown):,} are not shown."
+    rows = []
+    for step, role, kind, ours, theirs, is_same in shown:
+        rows.append(ComparedPart(_part_label(step, role, kind), is_same, *_passages(ours, theirs, is_same)))
+    return macros(PANEL).comparison(verdict, (run.id, other.id), rows)
+
+
+def _part_label(step: int, role: str, kind: str) -> str:
+    if step:
+        return f"{step} · {kind.replace('_', ' ')}"
+    return "system" if role == "system" else "prompt"
+
+
+def _passages(ours: object, theirs: object, is_same: bool) -> tuple[list[Passage], list[Passage]]:
+    """Each side's text, divided where the words begin or cease to differ. A side that lacks the part has no text."""
+    our_text = excerpt(ours, LONGEST_COMPARED_TEXT) if isinstance(ours, str) else ""
+    their_text = excerpt(theirs, LONGEST_COMPARED_TEXT) if isinstance(theirs, str) else ""
+    if is_same:
+        shared = [Passage(one_line(our_text, 200), differs=False)]
+        return shared, shared
+    our_words, their_words = _WORD.findall(our_text), _WORD.findall(their_text)
+    left, right = [], []
+    for change, start, end, their_start, their_end in SequenceMatcher(None, our_words, their_words).get_opcodes():
+        if end > start:
+            left.append(Passage("".join(our_words[start:end]), differs=change != "equal"))
+        if their_end > their_start:
+            right.append(Passage("".join(their_words[their_start:their_end]), differs=change != "equal"))
+    return left, right
+
+
+# The summary
+
+
+class Segment(NamedTuple):
+    size: float
+    colour: str
+    label: str
+
+
+class ChartRow(NamedTuple):
+    candidate: ModelSummary
+    segments: Sequence[Segment]
+
+    @property
+    def size(self) -> float:
+        return sum(segment.size for segment in self.segments)
+
+
+class SummaryView(NamedTuple):
+    figures: dict[str, str]
+    outcomes: Sequence[ChartRow]
+    latencies: Sequence[ChartRow]
+    costs: Sequence[ChartRow]
+    hidden: int
+    """How many candidates are not shown."""
+
+
+def summary_pane(state: InspectorState) -> Html:
+    candidates = state.summary.candidates
+    if not candidates:
+        return macros(PANEL).remark("No model has been asked yet.")
+    shown = sorted(candidates, key=lambda each: each.attempts, reverse=True)[:MOST_CANDIDATES]
+    view = SummaryView(
+        figures=_figures(candidates, state.total),
+        outcomes=[_outcomes_row(each, state.summary) for each in shown],
+        latencies=[_latency_row(each) for each in shown if each.wins],
+        costs=[_cost_row(each) for each in shown if each.wins or each.cost],
+        hidden=len(candidates) - len(shown),
     )
+    return macros(PANEL).summary(view, _command(state, "outcomes"), _command(state, "summary"))
 
 
-def position(view: Browsing) -> str:
-    if not view.matches:
-        return "No run matches." if view.total else "No runs yet."
-    first = view.page * PAGE + 1
-    return f"{first:,}–{first + len(view.rows) - 1:,} of {view.matches:,}"
+def _figures(candidates: Sequence[ModelSummary], runs: int) -> dict[str, str]:
+    attempts = sum(each.attempts for each in candidates)
+    failures = sum(each.failures for each in candidates)
+    under_one_percent = failures * 100 < attempts
+    return {
+        "Runs": f"{runs:,}",
+        "Attempts": f"{attempts:,}",
+        "Failed attempts": f"{failures:,}" if under_one_percent else f"{failures / attempts:.0%}",
+        "Tokens": f"{sum(each.input_tokens + each.output_tokens for each in candidates):,}",
+        "Cost": _cost_of_all(candidates),
+    }
 
 
-def nothing_chosen(view: Browsing) -> Markup:
-    advice = "Change the filters to find a run." if view.total else "Runs appear here as they are written."
-    return div(f"{MUTED};padding:48px 14px;text-align:center;font-size:13px", advice)
+def _cost_of_all(candidates: Sequence[ModelSummary]) -> str:
+    known = sum(each.cost or 0.0 for each in candidates)
+    if all(each.cost is not None for each in candidates):
+        return money(known)
+    return f"over {money(known)}" if known >= 0.0001 else "unknown"
 
 
-def run_head(run: Run) -> Markup:
-    """How the run stands, and all its attempts: were they cut at the step, the slider would move as it is dragged."""
-    state = run.state
-    bars = timeline.lay_out(state.steps, state.pinned)
-    notes = (style.callout(note.colour, note.text) for note in facts.notes(run, facts.Extras()))
-    top = header(facts.STATUSES[run.status], facts.byline(run), facts.marks(run))
-    return top + timeline.timeline(bars) + NOTHING.join(notes)
+def _outcomes_row(candidate: ModelSummary, summary: Summary) -> ChartRow:
+    """Wins come first, then failures, and then attempts that were neither."""
+    counts = [count for count in summary.outcomes if count.model == candidate.model]
+    counts.sort(key=lambda count: (count.outcome != "ok", count.outcome in NOT_FAILURES, -count.attempts))
+    segments = [
+        Segment(count.attempts, _OUTCOME_COLOURS.get(count.outcome, RED), _outcome_in_words(count)) for count in counts
+    ]
+    return ChartRow(candidate, segments)
 
 
-def talk(view: Browsing, run: Run) -> Markup:
-    said = [run.state.request.prompt]
-    for step in run.state.steps[: view.step]:
-        # A call with no result yet has told the model nothing.
-        said += step.messages()[: None if all(each.result for each in step.calls) else 1]
-    text, partial = facts.body(run)
-    cut = style.callout(style.RED, "Partial text, not an answer:\n", style.clip(text, 2000))
-    return conversation.conversation(said, run.state.request.system) + cut * (partial and view.step == view.steps)
+def _outcome_in_words(count: OutcomeCount) -> str:
+    outcome = "won" if count.outcome == "ok" else one_line(describe(count.outcome), 40)
+    return f"{count.attempts:,} × {outcome}"
 
 
-def record_pane(view: Browsing, run: Run, bodies: bool = True) -> Markup:
-    table = records.record_table(records.up_to(run.state, view.step), bodies)
-    return records.pin_and_claim(run.state, view.holder) + table
+def _latency_row(candidate: ModelSummary) -> ChartRow:
+    median, slow = candidate.seconds_p50 or 0.0, candidate.seconds_p95 or 0.0
+    segments = [Segment(median, BLUE, duration(median)), Segment(slow - median, tint(BLUE, 0.35), duration(slow))]
+    return ChartRow(candidate, segments)
 
 
-def run_foot(view: Browsing, run: Run, table: str) -> Markup:
-    started = style.varying(style.date(run.state.header.created_at))
-    return footer([*facts.totals(run), started], one_line(run.id, 200), div(MUTED, call(view, table, run.id)))
+def _cost_row(candidate: ModelSummary) -> ChartRow:
+    return ChartRow(candidate, [Segment(candidate.cost or 0.0, VIOLET, money(candidate.cost))])
 
 
-def summary(view: Browsing) -> Markup:
-    return charts.overview(view.summary, view.total, lambda table: call(view, table))
+# The snapshot
 
 
-def snapshot(view: Browsing) -> parts.Bundle:
-    run = view.run
-    listed = NOTHING.join(run_row(row, bool(run and run.id == row.run_id)) for row in view.rows)
-    chosen = _run_snapshot(view, run) if run else nothing_chosen(view)
-    panes = parts.side_by_side(listed + parts.remark(position(view)), chosen, (1, 100), (299, 440))
-    page = parts.snapshot(title(view), panes, div(f"border-top:{LINE}", summary(view)) if view.total else NOTHING)
-    return {"text/plain": _plain(view), "text/html": str(page)}
-
-
-def _run_snapshot(view: Browsing, run: Run) -> Markup:
-    partly = parts.remark(f"As far as step {view.step} of {view.steps}.") if view.step < view.steps else NOTHING
-    folded = div(f"padding:0 14px 6px;{SMALL}", style.fold("Records", record_pane(view, run, bodies=False)))
-    pieces = (
-        run_head(run),
-        waiting_calls(run, advised=False),
-        partly,
-        talk(view, run),
-        folded,
-        run_foot(view, run, "messages"),
+def snapshot(state: InspectorState) -> Bundle:
+    lines = _snapshot_lines(state)
+    if state.run:
+        run, card = state.run, card_view(state.run)
+        lines += ["", as_text(card)]
+        chosen = macros(PANEL).run_snapshot(
+            run=card,
+            step=state.step,
+            steps=state.steps,
+            conversation=conversation_pane(state, run, card),
+            records=records_pane(state, run, with_bodies=False),
+            foot=run_foot(state, run, card, "messages"),
+        )
+    else:
+        chosen = macros(PANEL).nothing_chosen(state.total > 0)
+    page = macros(PANEL).journal_snapshot(
+        title=title(state),
+        rows=[run_row(state, row) for row in state.rows],
+        position=position(state),
+        chosen=chosen,
+        summary=summary_pane(state) if state.total else "",
     )
-    return NOTHING.join(pieces)
+    return {"text/plain": "\n".join(lines), "text/html": str(page)}
 
 
-def _plain(view: Browsing) -> str:
-    lines = [f"Journal, {style.count(view.total, 'run')}"]
-    for row in view.rows:
-        pointer = ">" if view.run and view.run.id == row.run_id else " "
+def _snapshot_lines(state: InspectorState) -> list[str]:
+    lines = [f"Journal, {plural(state.total, 'run')}"]
+    for row in state.rows:
+        pointer = ">" if _is_shown(state, row) else " "
         about = f"{row.status:11} {one_line(row.run_id, 40):16}  {one_line(row.model or '-', 40)}"
-        lines.append(f"{pointer} {facts.STATUSES[row.status].symbol} {about}  {one_line(row.prompt, 50)}")
-    lines.append(f"  {position(view)}")
-    for each in view.summary.candidates[: charts.MOST_CANDIDATES]:
-        tallies = (charts.outcome_in_words(tally) for tally in view.summary.outcomes if tally.model == each.model)
-        lines.append(f"{one_line(each.model, 80)}: {', '.join(tallies)}; {style.money(each.cost)}")
-    return "\n".join([*lines, *(["", plain(view.run, facts.Extras())] if view.run else [])])
+        lines.append(f"{pointer} {STATUSES[row.status].symbol} {about}  {one_line(row.prompt, 50)}")
+    lines.append(f"  {position(state)}")
+    for candidate in state.summary.candidates[:MOST_CANDIDATES]:
+        outcomes = [_outcome_in_words(count) for count in state.summary.outcomes if count.model == candidate.model]
+        lines.append(f"{one_line(candidate.model, 80)}: {', '.join(outcomes)}; {money(candidate.cost)}")
+    return lines

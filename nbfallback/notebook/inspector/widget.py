@@ -1,249 +1,260 @@
-"""The inspector's controls. Each changes the `Browsing`, and `paint` then makes every widget agree with it."""
+"""The inspector's controls. Each changes the `InspectorState`, and `draw` then makes every widget agree with it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from typing import Any
 
-import ipywidgets as widgets
-
 from nbfallback.errors import RunPausedError
-from nbfallback.notebook.buttons import decision_buttons
-from nbfallback.notebook.inspector import parts, views
-from nbfallback.notebook.inspector.browsing import PAGE, Browsing
-from nbfallback.notebook.inspector.comparison import comparison
-from nbfallback.notebook.inspector.panel import Chore, Panel, button, column, html, make, reveal, row
-from nbfallback.notebook.widgets import close
-from nbfallback.render import style
-from nbfallback.render.html import waiting_calls
+from nbfallback.notebook.display import DecisionButtons
+from nbfallback.notebook.inspector import views
+from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
+from nbfallback.notebook.widgets import Panel, Refresh, Widget, button, close, column, html, make, row, set_visible
+from nbfallback.render import Bundle
+from nbfallback.render.style import AMBER, BLUE
+from nbfallback.render.templates import CARD, PANEL, macros
+from nbfallback.render.view import CardView, card_view
 from nbfallback.run import Run
 from nbfallback.store.queries import STATUSES, RunFilter
+from nbfallback.text import one_line
 
-RUNS, SUMMARY = "Runs", "Summary"
-TALK, RECORDS, FORK = "Conversation", "Records", "Fork and compare"
-_TABLE_BEHIND = {TALK: "messages", RECORDS: "records", FORK: "attempts"}
+RUNS = "Runs"
+SUMMARY = "Summary"
+CONVERSATION = "Conversation"
+RECORDS = "Records"
+FORK = "Fork and compare"
+_TABLE_BEHIND = {CONVERSATION: "messages", RECORDS: "records", FORK: "attempts"}
 
 
 class Inspector(Panel):
-    def __init__(self, view: Browsing) -> None:
+    def __init__(self, state: InspectorState) -> None:
         super().__init__()
-        self.view = view
-        self._painting = False
-        self._asked: object = None
-        self._slid: object = None
-        self._compared_from: str | None = None
-        self._title, self._summary = html(classes="grow"), html()
-        self._tab = self._control(widgets.ToggleButtons, "tabs", self._switch, options=[RUNS, SUMMARY])
+        self.state = state
+        self._drawn_questions: object = None
+        self._drawn_slider: object = None
+        self._compared_run_id: str | None = None
+        self._title = html(classes="grow")
+        self._tabs = self._control("ToggleButtons", "tabs", self._switch_tab, options=[RUNS, SUMMARY])
         self._runs = row(self._list_pane(), self._run_pane(), classes="split")
-        self.assemble([self._title, self._tab], self._runs, self._summary)
-        self.paint()
+        self._summary = html()
+        self.assemble([self._title, self._tabs], self._runs, self._summary)
 
-    def _control(self, kind: Any, classes: str, on_change: Callable[[], object], **traits: Any) -> Any:
-        made = make(kind, classes, **traits)
-        made.observe(self._handler(on_change), "value")
-        return made
+    def _control(self, kind: str, classes: str, on_change: Callable[[], object], **traits: Any) -> Widget:
+        control = make(kind, classes, **traits)
+        control.observe(self.handler(on_change), "value")
+        return control
 
-    def _handler(self, change: Callable[[], object]) -> Callable[..., None]:
-        def apply() -> None:
-            change()
-            self.paint()
-
-        def handle(*_: object) -> None:
-            with self.lock:
-                if not self._painting:
-                    self.guarded(apply)()
-
-        return handle
-
-    def _list_pane(self) -> widgets.VBox:
-        wanted = self.view.wanted
+    def _list_pane(self) -> Widget:
+        wanted = self.state.wanted
         self._search = self._control(
-            widgets.Text, "whole", self._filter, value=wanted.search or "", placeholder="Search, then press Enter"
+            "Text", "whole", self._filter, value=wanted.search or "", placeholder="Search, then press Enter"
         )
         self._search.continuous_update = False
         statuses = [("Any status", ""), *((status.capitalize(), status) for status in STATUSES)]
         self._status = self._control(
-            widgets.Dropdown, "grow", self._filter, options=statuses, value=wanted.status or "", tooltip="Status"
+            "Dropdown", "grow", self._filter, options=statuses, value=wanted.status or "", tooltip="Status"
         )
-        self._model = self._control(widgets.Dropdown, "grow", self._filter, tooltip="Model")
+        self._model = self._control("Dropdown", "grow", self._filter, tooltip="Model")
         self._rows = [
-            column(html(), button("", self._handler(partial(self._pick, at))), classes="entry") for at in range(PAGE)
+            column(html(), button("", self.handler(partial(self._pick, index))), classes="entry")
+            for index in range(RUNS_ON_A_PAGE)
         ]
         self._position = html(classes="grow")
-        self._newer = button("Newer", self._handler(partial(self._turn, -1)))
-        self._older = button("Older", self._handler(partial(self._turn, 1)))
-        self._runs_call = html()
+        self._newer = button("Newer", self.handler(partial(self._turn_page, -1)))
+        self._older = button("Older", self.handler(partial(self._turn_page, 1)))
+        self._list_foot = html()
         filters = row(self._search, self._status, self._model, classes="bar ruled")
         pager = row(self._position, self._newer, self._older)
-        return column(filters, column(*self._rows, classes="entries"), pager, self._runs_call, classes="side")
+        return column(filters, column(*self._rows, classes="entries"), pager, self._list_foot, classes="side")
 
-    def _run_pane(self) -> widgets.VBox:
-        self._head, self._pane, self._foot = html(), html(classes="scroll"), html(classes="last")
+    def _run_pane(self) -> Widget:
+        self._head = html()
         self._questions = column()
-        self._pane_tab = self._control(widgets.ToggleButtons, "tabs", self._stay, options=[TALK, RECORDS, FORK])
-        self._slider = self._control(widgets.IntSlider, "step", self._slide, description="Step")
-        self._fork_model = make(widgets.Text, "grow", placeholder="Another model, such as sim/ok (optional)")
-        self._fork = button("Fork", self.guarded(self._fork_here))
-        self._other = self._control(widgets.Dropdown, "whole", self._stay, description="Compare with")
+        self._run_tabs = self._control("ToggleButtons", "tabs", self._keep_run, options=[CONVERSATION, RECORDS, FORK])
+        self._slider = self._control("IntSlider", "step", self._slide, description="Step")
         self._fork_warning = html()
-        self._fork_bar = column(self._fork_warning, row(self._fork_model, self._fork, self._other))
-        self._below = column(
-            self._questions,
-            row(self._pane_tab, self._slider, classes="bar spread ruled"),
-            self._fork_bar,
-            self._pane,
-        )
-        return column(self._head, self.notice, self._below, self._foot, classes="main")
+        self._fork_model = make("Text", "grow", placeholder="Another model, such as sim/ok (optional)")
+        self._fork_button = button("Fork", partial(self.guarded, self._fork))
+        self._other_run = self._control("Dropdown", "whole", self._keep_run, description="Compare with")
+        self._fork_bar = column(self._fork_warning, row(self._fork_model, self._fork_button, self._other_run))
+        self._pane = html(classes="scroll")
+        tab_bar = row(self._run_tabs, self._slider, classes="bar spread ruled")
+        self._details = column(self._questions, tab_bar, self._fork_bar, self._pane)
+        self._foot = html(classes="last")
+        return column(self._head, self.notice, self._details, self._foot, classes="main")
 
-    def snapshot(self) -> parts.Bundle:
-        return views.snapshot(self.view)
+    def snapshot(self) -> Bundle:
+        return views.snapshot(self.state)
 
-    def chores(self) -> list[Chore]:
-        def follow(read: Callable[[], bool]) -> None:
+    def refreshes(self) -> list[Refresh]:
+        def redraw_if_changed(read: Callable[[], bool]) -> None:
             if read():
-                self.paint()
+                self.redraw()
 
-        view = self.view
-        reads = (view.read_run, 0.3), (view.read_page, 0.5), (view.read_summary, 2.0)
-        return [Chore(partial(follow, read), seconds) for read, seconds in reads]
+        seconds = {self.state.read_run: 0.3, self.state.read_page: 0.5, self.state.read_summary: 2.0}
+        return [Refresh(partial(redraw_if_changed, read), every, rest=30) for read, every in seconds.items()]
 
-    def _switch(self) -> None:
-        if self._tab.value == SUMMARY:
-            self.view.read_summary()
+    # What the controls do
+
+    def _switch_tab(self) -> None:
+        if self._tabs.value == SUMMARY:
+            self.state.read_summary()
 
     def _filter(self) -> None:
-        view = self.view
-        values = (control.value.strip() or None for control in (self._status, self._model, self._search))
-        view.wanted, view.page = RunFilter(*values), 0
-        view.read_page()
-        view.read_run()
+        self.state.wanted = RunFilter(
+            status=self._status.value or None,
+            model=self._model.value.strip() or None,
+            search=self._search.value.strip() or None,
+        )
+        self.state.page = 0
+        self.state.read_page()
+        self.state.read_run()
 
-    def _turn(self, pages: int) -> None:
-        self._stay()
-        self.view.page += pages
-        self.view.read_page()
+    def _turn_page(self, pages: int) -> None:
+        self._keep_run()
+        self.state.page += pages
+        self.state.read_page()
 
-    def _pick(self, at: int) -> None:
-        if at < len(self.view.rows):
-            self.view.choose(self.view.rows[at].run_id)
+    def _pick(self, index: int) -> None:
+        if index < len(self.state.rows):
+            self.state.choose(self.state.rows[index].run_id)
 
-    def _stay(self) -> None:
-        self.view.is_chosen = self.view.run is not None
+    def _keep_run(self) -> None:
+        """The user is working with the run that is shown, so a newer one must not replace it."""
+        self.state.is_chosen = self.state.run is not None
 
     def _slide(self) -> None:
-        self.view.step = self._slider.value
+        self.state.step = self._slider.value
 
-    def _fork_here(self) -> None:
+    def _fork(self) -> None:
         with self.lock:
-            source, step = self.view.run, max(self.view.step, 1)
+            source = self.state.run
             if source is None:
                 return
-            fork = source.fork(step, model=self._fork_model.value.replace(",", " ").split() or None, resume=False)
-            self.view.choose(fork.id)
-            self.view.read_page()
-            self.paint()
-        self._go_on(fork)
+            models = self._fork_model.value.replace(",", " ").split()
+            fork = source.fork(max(self.state.step, 1), model=models or None, resume=False)
+            self.state.choose(fork.id)
+            self.state.read_page()
+            self.redraw()
+        self._resume(fork)
 
-    def _go_on(self, run: Run) -> None:
-        """Done without the lock, so that the panel goes on following while the run takes its steps."""
-        self._stay()
+    def _resume(self, run: Run) -> None:
+        """The lock is not held while the run takes its steps, so that the panel goes on following it."""
+        self._keep_run()
         try:
-            if not (run.notice or run.pending):
-                run.retry()
-        except RunPausedError:
-            pass  # its next question is about to be shown
+            if not run.notice and not run.pending:
+                with suppress(RunPausedError):  # its next question is about to be shown
+                    run.retry()
         finally:
             with self.lock:
-                self.view.read_page()
-                self.view.read_run()
-                self.paint()
+                self.state.read_page()
+                self.state.read_run()
+                self.redraw()
         if run.notice:
-            self.tell(run.notice, style.BLUE)
+            self.tell(run.notice, BLUE)
 
-    def paint(self) -> None:
-        view = self.view
-        self._painting = True
-        try:
-            self._title.value = views.title(view)
-            reveal(self._runs, self._tab.value == RUNS)
-            reveal(self._summary, self._tab.value == SUMMARY)
-            if self._tab.value == SUMMARY:
-                self._summary.value = views.summary(view)
-            self._paint_list()
-            reveal(self._below, view.run)
-            if view.run:
-                self._paint_run(view.run)
+    # Drawing
+
+    def draw(self) -> None:
+        state = self.state
+        self._title.value = views.title(state)
+        set_visible(self._runs, self._tabs.value == RUNS)
+        set_visible(self._summary, self._tabs.value == SUMMARY)
+        if self._tabs.value == SUMMARY:
+            self._summary.value = views.summary_pane(state)
+        self._draw_list()
+        set_visible(self._details, state.run is not None)
+        if state.run:
+            self._draw_run(state.run)
+        else:
+            self._head.value = macros(PANEL).nothing_chosen(state.total > 0)
+            self._pane.value = self._foot.value = ""
+
+    def _draw_list(self) -> None:
+        state = self.state
+        models = [candidate.model for candidate in state.summary.candidates if candidate.wins] + [state.wanted.model]
+        _set_options(self._model, "Any model", {model: model for model in models if model}, state.wanted.model)
+        for index, entry in enumerate(self._rows):
+            set_visible(entry, index < len(state.rows))
+            text, opener = entry.children
+            if index < len(state.rows):
+                text.value = views.run_row(state, state.rows[index])
+                opener.description = opener.tooltip = f"Open run {one_line(state.rows[index].run_id, 200)}"
             else:
-                self._head.value, self._pane.value, self._foot.value = views.nothing_chosen(view), "", ""
-        finally:
-            self._painting = False
-
-    def _paint_list(self) -> None:
-        view = self.view
-        models = [each.model for each in view.summary.candidates if each.wins] + [view.wanted.model]
-        _offer(self._model, "Any model", {model: model for model in models if model}, view.wanted.model)
-        for at, box in enumerate(self._rows):
-            reveal(box, at < len(view.rows))
-            text, opener = box.children
-            if at >= len(view.rows):
                 text.value = opener.description = opener.tooltip = ""
-            else:
-                listed = view.rows[at]
-                text.value = views.run_row(listed, bool(view.run and view.run.id == listed.run_id))
-                opener.description = opener.tooltip = f"Open run {style.one_line(listed.run_id, 200)}"
-        self._position.value = style.div(f"{style.SMALL};{style.MUTED}", views.position(view))
-        self._newer.disabled, self._older.disabled = view.page == 0, (view.page + 1) * PAGE >= view.matches
+        self._position.value = macros(PANEL).page_position(views.position(state))
+        self._newer.disabled = state.page == 0
+        self._older.disabled = (state.page + 1) * RUNS_ON_A_PAGE >= state.matches
         for pager in (self._newer, self._older):
-            reveal(pager, view.matches > PAGE)
-        self._runs_call.value = style.div(f"{style.MUTED};padding:0 14px 6px", views.runs_call(view))
+            set_visible(pager, state.matches > RUNS_ON_A_PAGE)
+        self._list_foot.value = views.list_foot(state)
 
-    def _paint_run(self, run: Run) -> None:
-        view, tab = self.view, self._pane_tab.value
-        self._head.value = views.run_head(run)
-        if self._slid != (slid := (view.step, view.steps)):  # or it would undo a drag that is waiting for the lock
-            self._slid, self._slider.max = slid, max(view.steps, 1)
-            self._slider.value, self._slider.disabled = view.step, not view.steps
-        self._fork.description = f"Fork: ask step {max(view.step, 1)} again"
-        writes = ", ".join(
-            dict.fromkeys(call.name for call in run.tool_calls if call.intent and call.step >= view.step)
-        )
-        warning = f"A fork from here may call {style.one_line(writes, 200)} again, and will not ask first."
-        self._fork_warning.value = style.callout(style.AMBER, warning) if writes else ""
-        self._paint_questions(run)
-        reveal(self._fork_bar, tab == FORK)
-        panes = {TALK: views.talk, RECORDS: views.record_pane, FORK: self._compared}
-        self._pane.value = panes[tab](view, run)
-        self._foot.value = views.run_foot(view, run, _TABLE_BEHIND[tab])
+    def _draw_run(self, run: Run) -> None:
+        state, tab, card = self.state, self._run_tabs.value, card_view(run)
+        self._head.value = macros(PANEL).run_head(card)
+        self._draw_questions(run, card)
+        self._draw_slider()
+        self._draw_fork_bar(run)
+        if tab == CONVERSATION:
+            self._pane.value = views.conversation_pane(state, run, card)
+        elif tab == RECORDS:
+            self._pane.value = views.records_pane(state, run)
+        else:
+            self._draw_comparison(run)
+        self._foot.value = views.run_foot(state, run, card, _TABLE_BEHIND[tab])
 
-    def _compared(self, view: Browsing, run: Run) -> str:
-        """A fork opens beside its origin. A choice is kept while the list is paged or filtered."""
-        origin, other = run.state.header.origin, self._other.value
-        if self._compared_from != run.id:
-            self._compared_from, other = run.id, origin or other
-        labels = {each: each for each in (origin, other) if each and each in view.journal}
-        labels |= {each.run_id: f"{each.run_id}: {each.prompt}" for each in view.rows}
+    def _draw_questions(self, run: Run, card: CardView) -> None:
+        """Each new question gets new buttons, so that a click which arrives late answers no other."""
+        if self._drawn_questions == (run.id, run.pending):
+            return
+        self._drawn_questions = (run.id, run.pending)
+        old, new = self._questions.children, []
+        if run.pending:
+            # The buttons get a copy, because a decision changes the object that it is made through.
+            buttons = DecisionButtons(copy(run), lambda decided: self.guarded(partial(self._resume, decided)))
+            questions = html(macros(CARD).questions(card, with_advice=False))
+            new.append(column(questions, column(buttons.root, classes="answers"), classes="ruled"))
+        self._questions.children = new
+        for box in old:
+            close(box)
+
+    def _draw_slider(self) -> None:
+        """It is set only after a change, or that would undo a drag that is waiting for the lock."""
+        step, steps = self.state.step, self.state.steps
+        if self._drawn_slider != (step, steps):
+            self._drawn_slider = (step, steps)
+            self._slider.max = max(steps, 1)
+            self._slider.value = step
+            self._slider.disabled = steps == 0
+
+    def _draw_fork_bar(self, run: Run) -> None:
+        step = self.state.step
+        set_visible(self._fork_bar, self._run_tabs.value == FORK)
+        self._fork_button.description = f"Fork: ask step {max(step, 1)} again"
+        writes = ", ".join(dict.fromkeys(call.name for call in run.tool_calls if call.intent and call.step >= step))
+        warning = f"A fork from here may call {one_line(writes, 200)} again, and will not ask first."
+        self._fork_warning.value = macros(CARD).callout(AMBER, warning) if writes else ""
+
+    def _draw_comparison(self, run: Run) -> None:
+        """A fork opens beside its origin. The user's choice is kept while the list is paged or filtered."""
+        journal, origin, other = self.state.journal, run.state.header.origin, self._other_run.value
+        if self._compared_run_id != run.id:
+            self._compared_run_id, other = run.id, origin or other
+        labels = {run_id: run_id for run_id in (origin, other) if run_id and run_id in journal}
+        labels |= {listed.run_id: f"{listed.run_id}: {listed.prompt}" for listed in self.state.rows}
         labels.pop(run.id, None)
-        _offer(self._other, "Choose a run", labels, other)
-        if not self._other.value:
-            return parts.remark("A fork keeps the steps before the chosen one and asks from there, as a new run.")
-        return comparison(run, view.journal[self._other.value])
-
-    def _paint_questions(self, run: Run) -> None:
-        """New buttons for each new question: a click that arrives late must not answer another."""
-        if self._asked != (asked := (run.id, run.pending)):
-            self._asked, old = asked, self._questions.children
-            self._questions.children = [self._answers(run)] if run.pending else []
-            for box in old:
-                close(box)
-
-    def _answers(self, run: Run) -> widgets.VBox:
-        # A copy, because a decision changes the object that it is made through.
-        buttons = decision_buttons(copy(run), lambda decided: self.guarded(partial(self._go_on, decided))())
-        return column(html(waiting_calls(run, advised=False)), column(buttons, classes="answers"), classes="ruled")
+        _set_options(self._other_run, "Choose a run", labels, other)
+        if self._other_run.value:
+            self._pane.value = views.comparison(run, journal[self._other_run.value])
+        else:
+            about_forks = "A fork keeps the steps before the chosen one and asks from there, as a new run."
+            self._pane.value = macros(PANEL).remark(about_forks)
 
 
-def _offer(menu: widgets.Dropdown, nothing: str, labels: dict[str, str], chosen: str | None) -> None:
-    options = ((nothing, ""), *((style.one_line(label, 80), value) for value, label in labels.items()))
+def _set_options(menu: Widget, no_choice: str, labels: dict[str, str], chosen: str | None) -> None:
+    """`labels` maps each value to its label, and `no_choice` labels the empty value."""
+    options = ((no_choice, ""), *((one_line(label, 80), value) for value, label in labels.items()))
     if menu.options != options:
         menu.options = options
         menu.index = list(labels).index(chosen) + 1 if chosen in labels else 0

@@ -5,10 +5,10 @@ from nbfallback.journal import Journal
 from nbfallback.run import Run
 from nbfallback.store.queries import ClaimRow, RunFilter, RunRow, Summary, count_runs, find_claims, find_runs, summarise
 
-PAGE = 10
+RUNS_ON_A_PAGE = 10
 
 
-class Browsing:
+class InspectorState:
     def __init__(self, journal: Journal, wanted: RunFilter, run_id: str | None = None, flags: str = "") -> None:
         self.journal, self.wanted = journal, wanted
         self.flags = flags
@@ -19,7 +19,7 @@ class Browsing:
         self.total = 0
         self.summary = Summary([], [])
         self.run: Run | None = journal[run_id] if run_id is not None else None
-        self.holder: ClaimRow | None = None
+        self.claim: ClaimRow | None = None
         self.is_chosen = run_id is not None
         """Until the user picks a run, the newest is shown."""
         self._step: int | None = None
@@ -38,7 +38,8 @@ class Browsing:
 
     @step.setter
     def step(self, number: int) -> None:
-        self._step, self.is_chosen = number if number < self.steps else None, True
+        self._step = number if number < self.steps else None
+        self.is_chosen = True
 
     def choose(self, run_id: str) -> None:
         self.run, self._step, self.is_chosen = self.journal[run_id], None, True
@@ -48,27 +49,31 @@ class Browsing:
         store, before = self.journal.store, (self.rows, self.matches, self.total)
         self.total = count_runs(store, RunFilter())
         self.matches = self.total if self.wanted == RunFilter() else count_runs(store, self.wanted)
-        self.page = max(min(self.page, (self.matches - 1) // PAGE), 0)
-        found = find_runs(store, self.wanted, True, PAGE, self.page * PAGE) if self.matches else []
-        self.rows = [RunRow(*row) for row in found]
+        self.page = max(min(self.page, (self.matches - 1) // RUNS_ON_A_PAGE), 0)
+        self.rows = []
+        if self.matches:
+            offset = self.page * RUNS_ON_A_PAGE
+            found = find_runs(store, self.wanted, newest_first=True, limit=RUNS_ON_A_PAGE, offset=offset)
+            self.rows = [RunRow(*row) for row in found]
         return before != (self.rows, self.matches, self.total)
 
     def read_run(self) -> bool:
         """The records are read again only if the run's row has changed."""
         run_id = self.run.id if self.run else None
-        # A question must not be swapped for another under the pointer.
-        if self.rows and not (self.is_chosen or (self.run and self.run.pending)):
+        # A run that asks a question stays, or a click meant for it could answer a newer run's question.
+        is_asking = self.run is not None and bool(self.run.pending)
+        if self.rows and not self.is_chosen and not is_asking:
             run_id = self.rows[0].run_id
         if run_id is None:
             return False
         found = find_claims(self.journal.store, run_id)
-        holder = found[0]._replace(expires_at=None) if found else None  # a heartbeat is no news
-        if self.run and holder and holder == self.holder and holder.seq == len(self.run.state.records):
+        claim = found[0]._replace(expires_at=None) if found else None  # a heartbeat changes nothing that is shown
+        if self.run and claim and claim == self.claim and claim.seq == len(self.run.state.records):
             return False
         try:
-            self.run, self.holder = self.journal[run_id], holder
+            self.run, self.claim = self.journal[run_id], claim
         except UsageError:  # it has been deleted
-            self.run, self.holder, self.is_chosen = None, None, False
+            self.run, self.claim, self.is_chosen = None, None, False
         return True
 
     def read_summary(self) -> bool:

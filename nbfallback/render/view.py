@@ -1,0 +1,384 @@
+"""The view model: what is said about a run, as frozen values that hold no HTML.
+
+The card, the live view, the inspector and the outage board are all drawn from these values. Every list is bounded,
+and a `str` in a list of values stands for the items that were left out. Long texts are clipped as they are drawn.
+"""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from nbfallback.errors import describe
+from nbfallback.messages import Attempt, Message
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, money, signature
+from nbfallback.runner.decisions import Question
+from nbfallback.runner.state import Call, Step
+from nbfallback.runner.view import EARLY_ENDINGS, RunView
+from nbfallback.text import first_few, one_line, plural, printable
+
+MOST_BARS = 12
+MOST_STEPS = 12
+MOST_CALLS_IN_A_STEP = 12
+MOST_QUESTIONS = 16
+RUNNING = "running"
+"""The outcome of an attempt or a call that has not ended."""
+_LONGEST_RETRY_WAIT = 65.0
+"""A longer gap between attempts means that the run was resumed later, and is left out of the timeline."""
+
+
+class Mark(NamedTuple):
+    """A status or a badge. Its symbol and label say as much as its colour does."""
+
+    symbol: str
+    label: str
+    colour: str
+
+
+STATUSES = {
+    "done": Mark("✓", "Answered", GREEN),
+    "paused": Mark("‖", "Paused", AMBER),
+    "failed": Mark("✕", "Failed", RED),
+    "interrupted": Mark("■", "Interrupted", GREY),
+    "running": Mark("●", "Running", BLUE),
+}
+REPLAYED = Mark("↺", "Replayed", BLUE)
+SIMULATED = Mark("◇", "Simulated", VIOLET)
+_CALL_MARKS = {
+    "ok": Mark("✓", "", GREEN),
+    RUNNING: Mark("●", "running", BLUE),
+    "waiting": Mark("‖", "waiting", AMBER),
+    "in doubt": Mark("?", "in doubt", AMBER),
+    "unfinished": Mark("–", "no result", GREY),
+    "denied": Mark("–", "denied", GREY),
+    "supplied": Mark("✓", "supplied by you", BLUE),
+    "reused": Mark("↺", "reused", BLUE),
+    "invalid": Mark("✕", "not run", RED),
+}
+_ATTEMPT_MARKS = {
+    "ok": Mark("✓", "", GREEN),
+    RUNNING: Mark("●", "", BLUE),
+    "cancelled": Mark("–", "", GREY),
+    "skipped": Mark("–", "", GREY),
+}
+"""Every other outcome is a failure."""
+
+
+class Extras(NamedTuple):
+    """What the cell knows and the run does not."""
+
+    format: str = "markdown"
+    notes: Sequence[str] = ()
+    log: str = ""
+    variable: str | None = "run"
+    """The name that holds the run, if any does, for advice that can be typed as it stands."""
+
+
+class Note(NamedTuple):
+    text: str
+    colour: str = BLUE
+
+
+class Bar(NamedTuple):
+    """One attempt on the timeline."""
+
+    step: int
+    attempt: Attempt
+    start: float
+    """Seconds of work before it."""
+    mark: Mark
+    """Its label says how the attempt ended."""
+    error: str | None = None
+    """Left out where an earlier bar shows the same error of the same model."""
+
+
+class Place(NamedTuple):
+    """Where a bar is drawn, in percent of the timeline."""
+
+    left: float
+    width: float
+    silent: float
+    """How much of the bar comes before the first output, in percent of the bar."""
+
+
+class Timeline(NamedTuple):
+    bars: Sequence[Bar | str]
+    seconds: float
+
+    def place(self, bar: Bar) -> Place:
+        attempt, total = bar.attempt, self.seconds or 1.0
+        width = min(max(100 * attempt.seconds / total, 2.0), 100.0)
+        left = max(min(100 * bar.start / total, 100 - width), 0.0)
+        silent = 1.0 if attempt.first_output is None else min(attempt.first_output / (attempt.seconds or 1.0), 1.0)
+        return Place(left=left, width=width, silent=100 * silent)
+
+
+class CallView(NamedTuple):
+    name: str
+    arguments: str
+    outcome: str = RUNNING
+    content: str = ""
+    """Its result or its error."""
+
+    @property
+    def mark(self) -> Mark:
+        return _CALL_MARKS.get(self.outcome, Mark("✕", self.outcome, RED))
+
+
+class StepView(NamedTuple):
+    """A model's response on the way to the answer."""
+
+    reasoning: str
+    text: str
+    repair: str | None
+    """What the model was told, if the text did not fit the schema."""
+    calls: Sequence[CallView | str]
+
+
+class QuestionView(NamedTuple):
+    tool: str
+    arguments: str
+    situation: str
+    advice: str
+    """How to answer this question alone."""
+
+
+class CardView(NamedTuple):
+    run_id: str
+    status: Mark
+    byline: str
+    badges: Sequence[Mark]
+    timeline: Timeline
+    steps: Sequence[StepView | str]
+    text: str
+    """The answer or, if the run stopped before it had one, the text that had arrived."""
+    is_partial: bool
+    format: str
+    has_schema: bool
+    notes: Sequence[Note]
+    questions: Sequence[QuestionView]
+    hidden_questions: int
+    advice: str
+    """How to answer all of the questions."""
+    totals: tuple[str, ...]
+    recorded_at: float | None
+    """Set only for a replay."""
+    log: str
+
+
+def card_view(run: RunView, extras: Extras | None = None) -> CardView:
+    extras = extras or Extras()
+    state, pending = run.state, run.pending
+    is_done = run.status == "done"
+    text = run.text if is_done else _partial_text(state.steps)
+    return CardView(
+        run_id=run.id,
+        status=STATUSES[run.status],
+        byline=_byline(run),
+        badges=_badges(run),
+        timeline=timeline(state.steps, state.pinned, run.earlier_attempts),
+        steps=_steps(state.steps),
+        text=text,
+        is_partial=bool(text) and not is_done,
+        format=extras.format,
+        has_schema=bool(state.request.output),
+        notes=(*_history_notes(run), *_ending_notes(run, extras), *_given_notes(run, extras)),
+        questions=tuple(_question(run, question, extras) for question in pending[:MOST_QUESTIONS]),
+        hidden_questions=max(len(pending) - MOST_QUESTIONS, 0),
+        advice=_advice(run, pending, extras.variable) if pending else "",
+        totals=tuple(_totals(run)),
+        recorded_at=state.records[-1].at if run.replayed else None,
+        log=extras.log,
+    )
+
+
+def _byline(run: RunView) -> str:
+    if not run.model:
+        return ""
+    model = one_line(run.model, 80)
+    return f"by {model}" if run.status == "done" else f"on {model}"
+
+
+def _badges(run: RunView) -> tuple[Mark, ...]:
+    state = run.state
+    first_attempts = state.steps[0].attempts if state.steps else []
+    is_on_a_later_candidate = run.model not in (None, state.request.candidates[0].label)
+    tried_another = any(attempt.model != run.model for attempt in first_attempts)
+    tried_only_simulators = bool(first_attempts) and all(attempt.simulated for attempt in first_attempts)
+    origin = state.origin.reason if state.origin else None
+    applies = {
+        Mark("↪", "Fallback", AMBER): is_on_a_later_candidate and tried_another,
+        REPLAYED: run.replayed,
+        Mark("↳", "Branched", BLUE): origin == "branch",
+        Mark("↳", "Forked", BLUE): origin == "fork",
+        Mark("!", "Stale", RED): run.stale,
+        Mark("↯", "Injected fault", VIOLET): any(attempt.injected for attempt in state.attempts),
+        SIMULATED: run.simulated or tried_only_simulators,
+    }
+    return tuple(badge for badge, shown in applies.items() if shown)
+
+
+def timeline(steps: Iterable[Step], pin: str | None = None, earlier: Iterable[Attempt] = ()) -> Timeline:
+    """Who was tried, for how long, why each lost, and who won. `earlier` attempts were made before a resume."""
+    bars = list(_lay_out(steps, pin, earlier))
+    seconds = max((bar.start + bar.attempt.seconds for bar in bars), default=0.0)
+    shown: list[Bar | str] = list(bars)
+    if len(bars) > MOST_BARS:
+        ends = (MOST_BARS - 1) // 2
+        between = bars[ends:-ends]
+        failed = sum(bar.attempt.outcome not in _ATTEMPT_MARKS for bar in between)
+        shown[ends:-ends] = [f"… {len(between):,} more attempts, {failed or 'none'} of them failed"]
+    errors = set()
+    for index, bar in enumerate(shown):
+        if isinstance(bar, Bar) and (bar.attempt.model, bar.attempt.error) not in errors:
+            errors.add((bar.attempt.model, bar.attempt.error))
+            shown[index] = bar._replace(error=bar.attempt.error)
+    return Timeline(tuple(shown), seconds)
+
+
+def _lay_out(steps: Iterable[Step], pin: str | None, earlier: Iterable[Attempt]) -> Iterator[Bar]:
+    """Put the attempts on an axis of working time, which leaves out pauses and the time until a resume."""
+    earlier_starts = {attempt.started_at for attempt in earlier}
+    end, was_earlier = 0.0, False
+    for step in steps:
+        clock_at_end = None
+        for attempt in sorted(step.attempts, key=lambda each: each.started_at):
+            is_earlier = attempt.started_at in earlier_starts
+            start = end
+            if clock_at_end is not None and is_earlier == was_earlier:
+                gap = attempt.started_at - clock_at_end  # negative for a hedge, which overlaps
+                if gap < _LONGEST_RETRY_WAIT:
+                    start += gap
+            won_the_pin = attempt.outcome == "ok" and attempt.model == pin
+            if won_the_pin:
+                pin = None
+            mark = _attempt_mark(attempt, pinned=won_the_pin, kept=step.inherited, earlier=is_earlier)
+            yield Bar(step.number, attempt, start, mark)
+            was_earlier = is_earlier
+            if start + attempt.seconds >= end:
+                end, clock_at_end = start + attempt.seconds, attempt.started_at + attempt.seconds
+        end += sum(call.result.seconds or 0.0 for call in step.calls if call.result)
+
+
+def _attempt_mark(attempt: Attempt, *, pinned: bool, kept: bool, earlier: bool) -> Mark:
+    if attempt.outcome == RUNNING:
+        verdict = "waiting" if attempt.first_output is None else "streaming"
+    else:
+        verdict = "replied" if attempt.outcome == "ok" else describe(attempt.outcome, attempt.http_status)
+    # Without "earlier", a key that was refused before a resume would seem to have been retried.
+    tags = {"injected": attempt.injected, "hedge": attempt.hedged, "pinned": pinned, "kept": kept, "earlier": earlier}
+    label = " · ".join([verdict, *(tag for tag, applies in tags.items() if applies)])
+    return _ATTEMPT_MARKS.get(attempt.outcome, Mark("✕", "", RED))._replace(label=label)
+
+
+def _steps(steps: Sequence[Step]) -> tuple[StepView | str, ...]:
+    if len(steps) > MOST_STEPS:
+        ends = MOST_STEPS // 2 - 1
+        between = steps[ends:-ends]
+        calls = plural(sum(len(step.calls) for step in between), "tool call")
+        return (*_steps(steps[:ends]), f"… {len(between):,} more steps, {calls}", *_steps(steps[-ends:]))
+    return tuple(_step(step, step.response.message) for step in steps if step.response)
+
+
+def _step(step: Step, message: Message) -> StepView:
+    calls: list[CallView | str] = [call_view(call) for call in step.calls[:MOST_CALLS_IN_A_STEP]]
+    if len(step.calls) > MOST_CALLS_IN_A_STEP:
+        calls.append(f"… {plural(len(step.calls) - MOST_CALLS_IN_A_STEP, 'more tool call')}")
+    return StepView(reasoning=message.reasoning, text=message.text, repair=step.repair, calls=tuple(calls))
+
+
+def call_view(call: Call) -> CallView:
+    if call.result:
+        return CallView(call.name, call.arguments, call.result.outcome, call.result.content)
+    if call.question:
+        outcome = "in doubt" if call.question.reason == "doubt" else "waiting"
+    else:
+        outcome = "raised" if call.fault else "unfinished"
+    return CallView(call.name, call.arguments, outcome, call.fault or "")
+
+
+def _partial_text(steps: Sequence[Step]) -> str:
+    if not steps or steps[-1].response or not steps[-1].attempts:
+        return ""
+    return steps[-1].attempts[-1].partial_text
+
+
+def _history_notes(run: RunView) -> Iterator[Note]:
+    """Where the run came from, and what a replay did not do again."""
+    state = run.state
+    if run.stale:
+        yield Note(
+            f"Stale: {_listed(run.stale_reads)} now gives another result. "
+            "This run has written, so it was not asked again. A new sample asks afresh, and writes again.",
+            RED,
+        )
+    writes = [call for call in state.calls if call.result and call.result.effect not in (None, "read")]
+    if run.replayed and writes:
+        yield Note(f"A receipt from {date(state.records[-1].at)}. Not repeated: {_listed(writes)}.")
+    if state.origin:
+        source = f"run {state.header.origin} at step {state.origin.step}"
+        if state.origin.reason == "branch":
+            yield Note(f"{state.origin.tool} gave a new result, so it branched from {source}.")
+        else:
+            yield Note(f"Forked from {source}.")
+    if state.pin and state.pin.reason == "repinned":
+        yield Note(f"Repinned to {one_line(state.pin.model, 80)}.")
+
+
+def _listed(calls: Sequence[Call]) -> str:
+    return first_few([signature(call.name, call.arguments, 60) for call in calls])
+
+
+def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
+    if run.finish_reason in EARLY_ENDINGS:
+        yield Note(EARLY_ENDINGS[run.finish_reason], AMBER)
+    elif run.status == "done" and not run.text.strip():
+        yield Note("The model finished without saying anything.", AMBER)
+    if run.replayed and extras.format == "code":
+        yield Note("A replay adds no new cell. Copy the code from here.", GREY)
+    if run.status == "failed" and run.error:
+        yield Note(excerpt(run.error, 2000), RED)
+    if run.status == "interrupted":
+        yield Note("Finished steps are saved. Run it again to continue from them.", GREY)
+
+
+def _given_notes(run: RunView, extras: Extras) -> Iterator[Note]:
+    """Sentences that the run or the cell has already worded."""
+    for text in (run.notice, *extras.notes):
+        if text:
+            yield Note(excerpt(text, 1000))
+
+
+def _question(run: RunView, question: Question, extras: Extras) -> QuestionView:
+    return QuestionView(
+        tool=one_line(question.tool, 64),
+        arguments=question.arguments,
+        situation=printable(question.situation),
+        advice=_advice(run, [question], extras.variable),
+    )
+
+
+def _advice(run: RunView, questions: Sequence[Question], variable: str | None) -> str:
+    """How to answer these questions in code."""
+    is_one_of_several = len(questions) == 1 and len(run.pending) > 1
+    position = questions[0].position
+    if variable:
+        words = " ".join(dict.fromkeys(question.advice for question in questions)).replace("run.", f"{variable}.")
+        return f"{words} Add call={position} for this one alone." if is_one_of_several else words
+    choices = dict.fromkeys(choice for question in questions for choice in question.choices)
+    flags = ["--result TEXT" if choice == "resolve" else f"--{choice}" for choice in choices]
+    which = f" --call {position}" if is_one_of_several else ""
+    return f"Answer with %agent resume {shlex.quote(run.id)}{which} {' or '.join(flags)}"
+
+
+def _totals(run: RunView) -> Iterator[str]:
+    usage, cost, state = run.usage, run.cost, run.state
+    if usage.input_tokens or usage.output_tokens:
+        cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+        yield f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
+    yield f"{money(cost)} at the time" if run.replayed and cost else money(cost)
+    last_attempts = state.steps[-1].attempts if state.steps else []
+    served = last_attempts[-1].served_model if last_attempts else None
+    if served and run.model and served not in run.model:
+        yield f"served as {one_line(served, 60)}"
+    if state.header.parent:
+        yield f"follows {one_line(state.header.parent, 60)}"
