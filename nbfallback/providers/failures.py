@@ -1,7 +1,7 @@
 """Says what kind of failure a provider reported, and how long it asked us to wait.
 
-The status decides whether another model is worth trying. A structured code only refines that, with one
-exception: spent quota, which some providers report as a 400. Prose is read where there is nothing else.
+The HTTP status decides whether another model is worth trying. An error code in the body only refines that, except
+for spent quota, which some providers report as a 400. The message is read where neither says enough.
 """
 
 import json
@@ -11,6 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbfallback.errors import ErrorKind, ModelError
+from nbfallback.messages import Json
+
+MAX_ERROR_BODY = 64 * 1024
 
 _STATUS_KINDS: dict[int, ErrorKind] = {
     401: "auth",
@@ -25,10 +28,10 @@ _STATUS_KINDS: dict[int, ErrorKind] = {
     504: "timeout",
     529: "overloaded",
 }
-_PASSING = {"rate_limit", "overloaded", "server", "timeout"}
+_TEMPORARY = {"rate_limit", "overloaded", "server", "timeout"}
 
 # Specific kinds come first: `invalid_request_error` accompanies most of the others.
-_CODES: dict[ErrorKind, str] = {
+_KINDS_BY_CODE: dict[ErrorKind, str] = {
     "quota": r"insufficient_(quota|balance)|credit_balance_exhausted|billing_\w+|\w+_(spend|usage)_limit_\w+"
     r"|\w*perday[\w-]*",
     "context_overflow": r"context_length_exceeded|exceed_context_size_error|\w+_prompt_too_long",
@@ -42,18 +45,19 @@ _CODES: dict[ErrorKind, str] = {
     "server": r"(internal_)?server_error|api_error|internal(_error)?",
     "bad_request": r"invalid_\w+|bad_?request\w*|request_too_large|failed_precondition",
 }
-_UNCODED: dict[ErrorKind, str] = {
+_KINDS_BY_MESSAGE: dict[ErrorKind, str] = {
     "quota": r"credit balance|api usage limits|prepayment credits",
     "context_overflow": r"prompt (is )?too long|maximum context length|input token count.{0,40}exceeds"
     r"|reduce the length|exceeds? (the )?(available )?context (window|size|limit)",
 }
 """Failures for which some providers have no code of their own."""
-_PROSE: dict[ErrorKind, str] = {
+_LAST_RESORT: dict[ErrorKind, str] = {
     "auth": r"(invalid|incorrect) (x-)?api.key|unauthorized",
     "rate_limit": r"rate.limit|too many requests",
     "overloaded": r"overloaded",
 }
-_STATUS_IN_PROSE = r"(?:^|\b(?:status|code|error|http)\W{1,3})([45]\d\d)(?![\w,.]?\d)\b"
+"""For an error that has neither a status nor a code."""
+_STATUS_IN_MESSAGE = r"(?:^|\b(?:status|code|error|http)\W{1,3})([45]\d\d)(?![\w,.]?\d)\b"
 
 
 def kind_of_status(status: int) -> ErrorKind:
@@ -70,48 +74,61 @@ def failure_of_reply(status: int, headers: Mapping[str, str], body: bytes) -> Mo
 
 def failure_in_stream(body: bytes) -> ModelError:
     """The error for a failure that is reported inside an HTTP 200."""
-    return _failure(body, None, None)
+    return _failure(body, status=None, wait=None)
 
 
 def plain_text(body: bytes) -> str:
     """The words of a body that is not JSON, such as a proxy's HTML page."""
-    text = body[:65536].decode(errors="replace")
+    text = body[:MAX_ERROR_BODY].decode(errors="replace")
     title = re.search(r"<title>([^<]+)</title>", text, re.IGNORECASE)
     return title[1] if title else re.sub(r"<[^<>]*>", " ", text)
 
 
 def _failure(body: bytes, status: int | None, wait: float | None) -> ModelError:
     error = _error_object(body)
-    message = _message(error)
+    message, coded = _message(error), _kind_of_codes(error)
     status = status or _embedded_status(error)
-    coded = _kind_of_codes(error)
-    if status is None and coded is None and (match := re.search(_STATUS_IN_PROSE, message, re.IGNORECASE)):
-        status = int(match[1])
+    if status is None and coded is None:
+        mentioned = re.search(_STATUS_IN_MESSAGE, message, re.IGNORECASE)
+        status = int(mentioned[1]) if mentioned else None
     if wait is None:
-        wait = _seconds(next((d["retryDelay"] for d in _details(error) if "retryDelay" in d), None))
-    kind = "rate_limit" if status == 402 and wait is not None else _kind(status, coded, message)
+        delays = [detail["retryDelay"] for detail in _details(error) if "retryDelay" in detail]
+        wait = _seconds(delays[0]) if delays else None
+    kind = _kind_with_status(status, coded, message) if status else _kind_without_status(coded, message)
+    if status == 402 and wait is not None:  # OpenRouter's way to say that waiting will help
+        kind = "rate_limit"
     return ModelError(message, kind=kind, http_status=status, retry_after=wait)
 
 
-def _kind(status: int | None, coded: ErrorKind | None, message: str) -> ErrorKind:
-    usual = kind_of_status(status) if status else coded or _search(_PROSE, message) or "server"
-    if status in (401, 402) or (status is None and coded not in (None, "bad_request", "rate_limit")):
+def _kind_with_status(status: int, coded: ErrorKind | None, message: str) -> ErrorKind:
+    usual = kind_of_status(status)
+    if status in (401, 402):
         return usual
-    uncoded = _search(_UNCODED, message)
-    if coded == "quota" or (uncoded == "quota" and usual in ("bad_request", "rate_limit")):
+    described = _search(_KINDS_BY_MESSAGE, message)
+    if coded == "quota" or (described == "quota" and usual in ("bad_request", "rate_limit")):
         return "quota"
-    if usual in _PASSING and (status or coded):
+    if usual in _TEMPORARY:
         return "overloaded" if coded == "overloaded" else usual
-    if coded and coded not in (*_PASSING, "bad_request"):
+    if coded and coded != "bad_request" and coded not in _TEMPORARY:
         return coded
-    return uncoded if uncoded and usual in ("bad_request", "server") else usual
+    return described if described and usual == "bad_request" else usual
+
+
+def _kind_without_status(coded: ErrorKind | None, message: str) -> ErrorKind:
+    kind = coded or _search(_LAST_RESORT, message)
+    described = _search(_KINDS_BY_MESSAGE, message)
+    if kind == "rate_limit" and described == "quota":
+        return "quota"
+    if described and kind in (None, "bad_request"):
+        return described
+    return kind or "server"
 
 
 def _search(patterns: dict[ErrorKind, str], text: str) -> ErrorKind | None:
     return next((kind for kind, words in patterns.items() if re.search(words, text, re.IGNORECASE)), None)
 
 
-def _error_object(body: bytes) -> dict[str, Any]:
+def _error_object(body: bytes) -> Json:
     """The innermost object that describes the error, in any provider's envelope."""
     try:
         found = json.loads(body.decode(errors="replace"))
@@ -125,40 +142,44 @@ def _error_object(body: bytes) -> dict[str, Any]:
     return found if isinstance(found, dict) else {"message": found}
 
 
-def _message(error: dict[str, Any]) -> str:
-    said = next((error[key] for key in ("message", "error", "detail") if error.get(key)), None)
-    upstream = _object(error.get("metadata")).get("raw")  # OpenRouter's own message says next to nothing
-    parts = [part if isinstance(part, str) else json.dumps(part) for part in (said, upstream) if part]
-    return ": ".join(parts).strip()[:65536] or "It gave no reason."
+def _message(error: Json) -> str:
+    own = next((error[key] for key in ("message", "error", "detail") if error.get(key)), None)
+    upstream = _as_dict(error.get("metadata")).get("raw")  # OpenRouter's own message says next to nothing
+    parts = [part if isinstance(part, str) else json.dumps(part) for part in (own, upstream) if part]
+    return ": ".join(parts).strip()[:MAX_ERROR_BODY] or "It gave no reason."
 
 
-def _embedded_status(error: dict[str, Any]) -> int | None:
+def _embedded_status(error: Json) -> int | None:
     values = (str(error.get(key)) for key in ("status_code", "code", "status"))
     return next((int(value) for value in values if re.fullmatch("[45][0-9][0-9]", value)), None)
 
 
-def _kind_of_codes(error: dict[str, Any]) -> ErrorKind | None:
+def _kind_of_codes(error: Json) -> ErrorKind | None:
     codes = [code.lower() for code in _codes(error) if isinstance(code, str) and len(code) < 200]
-    return next((kind for kind, name in _CODES.items() if any(re.fullmatch(name, c) for c in codes)), None)
+    for kind, pattern in _KINDS_BY_CODE.items():
+        if any(re.fullmatch(pattern, code) for code in codes):
+            return kind
+    return None
 
 
-def _codes(error: dict[str, Any]) -> Iterator[Any]:
+def _codes(error: Json) -> Iterator[Any]:
+    """The value of every field in which some provider puts an error code."""
     yield from (error.get(key) for key in ("code", "type", "status"))
-    yield _object(error.get("innererror")).get("code")
-    if "flagged_input" in _object(error.get("metadata")):
+    yield _as_dict(error.get("innererror")).get("code")
+    if "flagged_input" in _as_dict(error.get("metadata")):
         yield "moderation"
     for detail in _details(error):
         yield from (detail.get("reason"), detail.get("error_code"))
         if isinstance(violations := detail.get("violations"), list):
-            yield from (_object(violation).get("quotaId") for violation in violations)
+            yield from (_as_dict(violation).get("quotaId") for violation in violations)
 
 
-def _details(error: dict[str, Any]) -> list[dict[str, Any]]:
+def _details(error: Json) -> list[Json]:
     details = error.get("details")
-    return [_object(detail) for detail in (details if isinstance(details, list) else [details])]
+    return [_as_dict(detail) for detail in (details if isinstance(details, list) else [details])]
 
 
-def _object(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
@@ -167,12 +188,14 @@ def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
     if milliseconds := _seconds(headers.get("retry-after-ms")):
         return milliseconds / 1000
     value = headers.get("retry-after", "")
-    if (seconds := _seconds(value)) is not None or not value:
+    seconds = _seconds(value)
+    if seconds is not None or not value:
         return seconds
-    from email.utils import mktime_tz, parsedate_tz
+    from email.utils import mktime_tz, parsedate_tz  # late: it is slow to import, and dates are rare
 
     try:
-        return max(mktime_tz(date) - time.time(), 0) if (date := parsedate_tz(value)) else None
+        date = parsedate_tz(value)
+        return max(mktime_tz(date) - time.time(), 0) if date else None
     except (ValueError, OverflowError):
         return None
 

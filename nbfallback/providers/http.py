@@ -12,8 +12,10 @@ import threading
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
+from ipaddress import ip_address, ip_network
 from time import monotonic
 from typing import NamedTuple, Self, cast
+from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpx
@@ -21,11 +23,10 @@ from anyio.lowlevel import current_token
 
 from nbfallback.errors import ModelError
 from nbfallback.providers import keys
-from nbfallback.providers.proxies import proxy_for
+from nbfallback.providers.failures import MAX_ERROR_BODY, failure_of_reply
 
 MAX_IDLE_CONNECTIONS = 128
 KEEP_ALIVE_SECONDS = 30
-MAX_ERROR_BODY = 64 * 1024
 
 _HEADERS = {
     "content-type": "application/json",
@@ -36,6 +37,7 @@ _HEADERS = {
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _BROKEN = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 _parse_url = lru_cache(maxsize=256)(httpx.URL)
+_thread_state = threading.local()
 
 
 class _Route(NamedTuple):
@@ -45,13 +47,12 @@ class _Route(NamedTuple):
     proxy: str | None
 
     def __repr__(self) -> str:
-        via = f" through the proxy {keys.public_url(self.proxy)}" if self.proxy else ""
-        return f"{self.host}{f':{self.port}' if self.port else ''}{via}"
+        address = f"{self.host}:{self.port}" if self.port else self.host
+        return f"{address} through the proxy {keys.public_url(self.proxy)}" if self.proxy else address
 
     def connect(self) -> httpx.AsyncHTTPTransport:
         try:
-            authorities = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-            context = _trusting(*authorities) if self.scheme == "https" else _trusting_nobody()
+            context = _ssl_context(self.scheme, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
             return httpx.AsyncHTTPTransport(verify=context, limits=_LIMITS, proxy=self.proxy)
         except OSError as error:
             problem = f"The certificates in SSL_CERT_FILE or SSL_CERT_DIR can't be read: {error}."
@@ -63,56 +64,56 @@ class _Route(NamedTuple):
 
 
 @cache
-def _trusting(*_settings: str | None) -> ssl.SSLContext:
-    return httpx.create_ssl_context()  # it reads the settings itself; they are only the cache's key
+def _ssl_context(scheme: str, cert_file: str | None, cert_dir: str | None) -> ssl.SSLContext:
+    """Cached, as loading certificates takes 20 ms. httpx reads the two settings itself: they only key the cache."""
+    if scheme == "https":
+        return httpx.create_ssl_context()
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx wants a context even for plain HTTP, but never uses it
 
 
-@cache
-def _trusting_nobody() -> ssl.SSLContext:
-    """For plain HTTP, where httpx wants a context that it will not use. Loading certificates takes 20 ms."""
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+class _IdleConnection(NamedTuple):
+    route: _Route
+    transport: httpx.AsyncHTTPTransport
+    expires_at: float
 
 
 class _Pool:
     """The idle connections of one event loop in one process, oldest first."""
 
-    _of_thread = threading.local()
-
     def __init__(self, owner: object) -> None:
-        self._owner = owner
-        self._idle: list[tuple[_Route, httpx.AsyncHTTPTransport, float]] = []
-        self._lifetime = self._until_the_loop_ends()
+        self.owner = owner
+        self.shutdown_hook = self._close_at_shutdown()
+        self._idle: list[_IdleConnection] = []
 
-    @classmethod
-    async def current(cls) -> "_Pool":
-        owner = os.getpid(), current_token()
-        pool: _Pool | None = getattr(cls._of_thread, "pool", None)
-        if pool is None or pool._owner != owner:
-            pool = cls._of_thread.pool = cls(owner)
-            await anext(pool._lifetime)
-        return pool
-
-    async def _until_the_loop_ends(self) -> AsyncGenerator[None, None]:
-        # A loop closes its suspended generators as it shuts down. It offers no other such hook.
+    async def _close_at_shutdown(self) -> AsyncGenerator[None, None]:
+        # An event loop closes its suspended generators as it shuts down. It offers no other such hook.
         try:
             yield
         finally:
-            self._owner = None
+            self.owner = None
             while self._idle:
-                await _close(self._idle.pop()[1])
+                await _close(self._idle.pop().transport)
 
     def take(self, route: _Route) -> httpx.AsyncHTTPTransport | None:
         for position in reversed(range(len(self._idle))):
-            if self._idle[position][0] == route:
-                return self._idle.pop(position)[1]
+            if self._idle[position].route == route:
+                return self._idle.pop(position).transport
         return None
 
     async def keep(self, route: _Route, transport: httpx.AsyncHTTPTransport) -> None:
         now = monotonic()
-        idle = self._idle
-        idle.append((route, transport, now + KEEP_ALIVE_SECONDS))
-        while idle and (len(idle) > MAX_IDLE_CONNECTIONS or idle[0][2] < now):
-            await _close(idle.pop(0)[1])
+        self._idle.append(_IdleConnection(route, transport, expires_at=now + KEEP_ALIVE_SECONDS))
+        while self._idle and (len(self._idle) > MAX_IDLE_CONNECTIONS or self._idle[0].expires_at < now):
+            await _close(self._idle.pop(0).transport)
+
+
+async def _current_pool() -> _Pool:
+    owner = os.getpid(), current_token()
+    pool: _Pool | None = getattr(_thread_state, "pool", None)
+    if pool is None or pool.owner != owner:
+        pool = _thread_state.pool = _Pool(owner)
+        await anext(pool.shutdown_hook)
+    return pool
 
 
 async def _close(resource: httpx.AsyncHTTPTransport | httpx.AsyncByteStream) -> None:
@@ -120,11 +121,9 @@ async def _close(resource: httpx.AsyncHTTPTransport | httpx.AsyncByteStream) -> 
         await resource.aclose()
 
 
-class Exchange:
+class HttpStream:
     """A request and its reply. Leaving the block frees the connection, and turns httpx's errors into ours."""
 
-    status: int
-    headers: Mapping[str, str]
     chunks: AsyncGenerator[bytes, None]
 
     def __init__(self, url: str, headers: Mapping[str, str], body: bytes, read_timeout: float) -> None:
@@ -147,26 +146,30 @@ class Exchange:
         self._reusable = False
 
     async def __aenter__(self) -> Self:
-        self._pool = await _Pool.current()
+        self._pool = await _current_pool()
         self._callers_error = sys.exception()
         return self
 
-    async def send(self) -> None:
-        """Wait for the reply's status and headers."""
-        response = None
-        if transport := self._pool.take(self._route):
-            self._transport = transport
-            with suppress(*_BROKEN):  # the server may have closed it as we wrote, which is no failure
-                response = await transport.handle_async_request(self._request)
-        if response is None:
-            self._transport = self._route.connect()
-            response = await self._transport.handle_async_request(self._request)
+    async def send(self, timeout: float, error_body_timeout: float) -> None:
+        """Wait for the reply's headers, after which `chunks` has its body. Raises unless the status is a success."""
+        with anyio.fail_after(timeout):
+            response = await self._response()
         assert isinstance(response.stream, httpx.AsyncByteStream)
-        self.status, self.headers, self._body = response.status_code, response.headers, response.stream
-        self.chunks = cast("AsyncGenerator[bytes, None]", response.stream.__aiter__())
+        self._headers, self._body = response.headers, response.stream
+        self.chunks = cast("AsyncGenerator[bytes, None]", aiter(response.stream))
+        if response.status_code >= 300:
+            raise failure_of_reply(response.status_code, response.headers, await self._error_body(error_body_timeout))
 
-    async def error_body(self, seconds: float) -> bytes:
-        """As much of a refusal's body as comes in that time. Its status already says what matters."""
+    async def _response(self) -> httpx.Response:
+        self._transport = self._pool.take(self._route)
+        if self._transport is not None:
+            with suppress(*_BROKEN):  # the server may have just closed this idle connection, which is no failure
+                return await self._transport.handle_async_request(self._request)
+        self._transport = self._route.connect()
+        return await self._transport.handle_async_request(self._request)
+
+    async def _error_body(self, seconds: float) -> bytes:
+        """As much of an error's body as arrives in that time. The status alone is enough to go on."""
         body = bytearray()
         with anyio.move_on_after(seconds), suppress(httpx.TransportError, OSError):
             async for chunk in self.chunks:
@@ -174,19 +177,21 @@ class Exchange:
                 if len(body) > MAX_ERROR_BODY:
                     break
             else:
-                self.drained()
+                self.mark_reusable()
         return bytes(body[:MAX_ERROR_BODY])
 
-    def drained(self) -> None:
-        """Note that the body was read to its end, so that the connection can serve again."""
-        self._reusable = self.headers.get("connection", "").lower() != "close"
+    def mark_reusable(self) -> None:
+        """Note that the body was read to its end, so that the connection can be used again."""
+        self._reusable = self._headers.get("connection", "").lower() != "close"
 
     async def __aexit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if self._body is not None:
             await self.chunks.aclose()
             await _close(self._body)
-        if self._transport is not None:
-            await (self._pool.keep(self._route, self._transport) if self._reusable else _close(self._transport))
+        if self._transport is not None and self._reusable:
+            await self._pool.keep(self._route, self._transport)
+        elif self._transport is not None:
+            await _close(self._transport)
         if isinstance(error, httpx.TimeoutException):
             raise TimeoutError
         if isinstance(error, httpx.TransportError | ssl.SSLError | UnicodeError):
@@ -195,12 +200,38 @@ class Exchange:
             raise ModelError(f"The connection to {self._route!r} {verb}: {reason}", kind="network")
 
 
-def _reason(error: BaseException, unrelated: BaseException | None) -> str:
-    """The innermost words, since httpx's own are often empty or just "All connection attempts failed"."""
+def _reason(error: BaseException, callers_error: BaseException | None) -> str:
+    """The message of the innermost cause, since httpx's own is often empty or "All connection attempts failed"."""
     reason = "it was closed"
     cause: BaseException | None = error
-    while cause is not None and cause is not unrelated:
-        refused = isinstance(cause, ConnectionError) and cause.errno
-        reason = os.strerror(refused) if refused else str(cause) or reason
+    while cause is not None and cause is not callers_error:
+        if isinstance(cause, ConnectionError) and cause.errno:
+            reason = os.strerror(cause.errno)
+        elif str(cause):
+            reason = str(cause)
         cause = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
     return f"{reason.rstrip('.')}."
+
+
+def proxy_for(scheme: str, host: str, port: int | None) -> str | None:
+    """The proxy that the usual settings name for this host. Loopback addresses are always reached directly."""
+    if is_loopback(host):
+        return None
+    proxies = getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(f"{host}:{port}" if port else host):
+        return None
+    for exempt in proxies.get("no", "").split(","):
+        with suppress(ValueError):  # clusters list whole networks, which urllib does not read
+            if ip_address(host) in ip_network(exempt.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host.rstrip(".").split(".")[-1] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from nbfallback.messages import Value
 
 Protocol = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
@@ -40,30 +42,26 @@ class Preset(Value, frozen=True):
     """The provider's id in genai-prices."""
     dialect: Dialect = Dialect()
     protocol_elsewhere: Protocol | None = None
-    """What it speaks when its base URL is overridden."""
+    """The protocol to use when the base URL is not the vendor's own."""
     hosted_url: str | None = None
     """The paid service of a provider that is otherwise local."""
 
 
 _OPENAI_DIALECT = Dialect(limit_field="max_completion_tokens", schema="always")
-
-
-def _openai(protocol: Protocol, elsewhere: Protocol | None = None) -> Preset:
-    return Preset(
-        protocol,
-        "https://api.openai.com/v1",
-        ("OPENAI_API_KEY",),
-        "OPENAI_BASE_URL",
-        price_list="openai",
-        dialect=_OPENAI_DIALECT,
-        protocol_elsewhere=elsewhere,
-    )
+_OPENAI = Preset(
+    "openai-responses",
+    "https://api.openai.com/v1",
+    ("OPENAI_API_KEY",),
+    "OPENAI_BASE_URL",
+    price_list="openai",
+    dialect=_OPENAI_DIALECT,
+)
 
 
 PRESETS: dict[str, Preset] = {
-    "openai": _openai("openai-responses", elsewhere="openai-chat"),
-    "openai-chat": _openai("openai-chat"),
-    "openai-responses": _openai("openai-responses"),
+    "openai": replace(_OPENAI, protocol_elsewhere="openai-chat"),
+    "openai-chat": replace(_OPENAI, protocol="openai-chat"),
+    "openai-responses": _OPENAI,
     "anthropic": Preset(
         "anthropic",
         "https://api.anthropic.com",
@@ -128,7 +126,7 @@ PRESETS: dict[str, Preset] = {
         "http://localhost:11434",
         ("OLLAMA_API_KEY",),
         "OLLAMA_BASE_URL",
-        "/v1",
+        api_path="/v1",
         local=True,
         hosted_url="https://ollama.com",
     ),
@@ -139,19 +137,11 @@ PRESETS: dict[str, Preset] = {
 }
 
 MODEL_FAMILIES = {
-    "gpt": "openai",
-    "o1": "openai",
-    "o3": "openai",
-    "o4": "openai",
-    "claude": "anthropic",
-    "gemini": "google",
-    "mistral": "mistral",
-    "ministral": "mistral",
-    "magistral": "mistral",
-    "codestral": "mistral",
-    "deepseek": "deepseek",
-    "llama": "ollama",
-    "qwen": "ollama",
-    "gemma": "ollama",
+    "openai": ("gpt", "o1", "o3", "o4"),
+    "anthropic": ("claude",),
+    "google": ("gemini",),
+    "mistral": ("mistral", "ministral", "magistral", "codestral"),
+    "deepseek": ("deepseek",),
+    "ollama": ("llama", "qwen", "gemma"),
 }
-"""The likely provider of a model whose name starts so. It is only ever suggested, never assumed."""
+"""How the names of a provider's models start. This is used only for suggestions in error messages."""

@@ -15,14 +15,16 @@ from nbfallback.text import did_you_mean
 Factory = Callable[..., Model]
 
 
-def _simulator(name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any) -> Model:
-    # By name, because the simulator sits above this layer.
-    model: Model = import_module("nbfallback.simulator.model").from_spec(name, **options)
-    return model
+def _simulated_model(name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any) -> Any:
+    """The factory for `sim/`, which has no use for an endpoint or a key.
+
+    The simulator depends on this package and not the other way round, so it is loaded by name, as a plugin is.
+    """
+    return import_module("nbfallback.simulator.model").from_spec(name, **options)
 
 
-_providers: dict[str, Preset | Factory] = {**PRESETS, "sim": _simulator}
-_BUILT_IN = frozenset(_providers)
+PROVIDERS: dict[str, Preset | Factory] = {**PRESETS, "sim": _simulated_model}
+_BUILT_IN = frozenset(PROVIDERS)
 
 
 class ProviderInfo(Value, frozen=True):
@@ -65,14 +67,13 @@ def resolve_model(
     for option, seconds in timeouts.items():
         if not isinstance(seconds, int | float) or not seconds > 0:
             raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
-    provider = _providers[provider_name]
+    provider = PROVIDERS[provider_name]
+    access: Json = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
     if not isinstance(provider, Preset):
-        access = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
         return provider(name, settings=settings, prices=prices, **access, **timeouts)
-    from nbfallback.providers.endpoint import Endpoint
-    from nbfallback.providers.remote import RemoteModel
+    from nbfallback.providers.remote import Endpoint, RemoteModel  # late: a simulated model starts faster without it
 
-    endpoint = Endpoint(provider_name, provider, base_url, api_key, api_key_name, headers)
+    endpoint = Endpoint(provider_name, provider, **access)
     return RemoteModel(name, endpoint, settings=settings, prices=prices, **timeouts)
 
 
@@ -85,10 +86,12 @@ def split_spec(spec: str) -> tuple[str, str]:
         raise UsageError("That is an API key, not a model. Keys are read from the environment.")
     if "://" in spec:
         raise UsageError("A URL is not a model. Name one as provider/model, and give the URL as its base URL.")
-    provider, name = [*re.split("[/:]", spec, maxsplit=1), ""][:2]
-    if not is_provider(provider) and ("/" not in spec and (not name or _likely_provider(spec))):
-        likely = _likely_provider(spec)
-        hint = f" Did you mean '{likely}/{spec}'?" if likely else did_you_mean(spec, _providers)
+    provider = re.split("[/:]", spec)[0]
+    name = spec[len(provider) + 1 :]
+    likely = _likely_provider(spec)
+    is_bare_model_name = "/" not in spec and (not name or likely is not None)  # such as `gpt-4o` or `llama3:8b`
+    if is_bare_model_name and not is_provider(provider):
+        hint = f" Did you mean '{likely}/{spec}'?" if likely else did_you_mean(spec, PROVIDERS)
         raise UsageError(f"{spec!r} names no provider.{hint} Write a model as provider/model.")
     provider = known_provider(provider)
     if not name.strip():
@@ -97,19 +100,19 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 
 def is_provider(name: str) -> bool:
-    return name.strip().lower() in _providers
+    return name.strip().lower() in PROVIDERS
 
 
 def known_provider(name: str) -> str:
     """A provider's name as it is registered, or an error with the nearest one."""
     if is_provider(name):
         return name.strip().lower()
-    hint = did_you_mean(name, _providers) or did_you_mean(_likely_provider(name) or "", _providers)
-    raise UsageError(f"There is no provider {name!r}.{hint} Providers: {', '.join(_providers)}.")
+    hint = did_you_mean(name, PROVIDERS) or did_you_mean(_likely_provider(name) or "", PROVIDERS)
+    raise UsageError(f"There is no provider {name!r}.{hint} Providers: {', '.join(PROVIDERS)}.")
 
 
 def _likely_provider(name: str) -> str | None:
-    return next((owner for start, owner in MODEL_FAMILIES.items() if name.lower().startswith(start)), None)
+    return next((provider for provider, starts in MODEL_FAMILIES.items() if name.lower().startswith(starts)), None)
 
 
 def register_provider(
@@ -136,22 +139,28 @@ def register_provider(
     if (factory is None) == (base_url is None):
         raise UsageError("Give register_provider either a base_url or a function that makes a Model.")
     if factory is not None:
-        _providers[name] = _with_accepted_options(factory)
+        PROVIDERS[name] = _with_accepted_options(factory)
         return
-    if protocol not in (protocols := get_args(Protocol)):
-        hint = did_you_mean(protocol, protocols)
-        raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(protocols)}.")
+    check_protocol(protocol)
     usual = next(preset for preset in PRESETS.values() if preset.protocol == protocol)
     key_names = (keys.variable_name(api_key_name),) if api_key_name else ()
     preset = Preset(protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header)
-    from nbfallback.providers.endpoint import Endpoint
+    from nbfallback.providers.remote import Endpoint
 
-    Endpoint(name, preset, base_url, None, None, None)  # refuses a bad URL now, not at first use
-    _providers[name] = preset
+    Endpoint(name, preset, base_url=base_url)  # refuses a bad URL now, not at first use
+    PROVIDERS[name] = preset
+
+
+def check_protocol(protocol: str) -> None:
+    protocols = get_args(Protocol)
+    if protocol not in protocols:
+        hint = did_you_mean(protocol, protocols)
+        raise UsageError(f"There is no protocol {protocol!r}.{hint} Protocols: {', '.join(protocols)}.")
 
 
 def _with_accepted_options(factory: Factory) -> Factory:
-    from inspect import signature
+    """Wrap a factory so that it is given only the options that it has parameters for."""
+    from inspect import signature  # late: it is slow to import
 
     if not callable(factory):
         raise UsageError("register_provider's second argument is a function. Give a URL as base_url=...")
@@ -163,17 +172,17 @@ def _with_accepted_options(factory: Factory) -> Factory:
 
 def list_providers() -> list[ProviderInfo]:
     """Every provider, with the variables that may hold its key and whether one does."""
-    return [_describe(name, provider) for name, provider in _providers.items()]
+    return [_describe(name, provider) for name, provider in PROVIDERS.items()]
 
 
 def _describe(name: str, provider: Preset | Factory) -> ProviderInfo:
     if not isinstance(provider, Preset):
-        return ProviderInfo(name, None, None, (), needs_key=False, has_key=False)
+        return ProviderInfo(name, protocol=None, base_url=None, key_names=(), needs_key=False, has_key=False)
     return ProviderInfo(
         name,
-        provider.protocol,
-        provider.base_url and keys.public_url(provider.base_url),
-        provider.key_names,
+        protocol=provider.protocol,
+        base_url=keys.public_url(provider.base_url) if provider.base_url else None,
+        key_names=provider.key_names,
         needs_key=bool(provider.key_names) and not provider.local,
         has_key=keys.find(provider.key_names) is not None,
     )
@@ -182,9 +191,10 @@ def _describe(name: str, provider: Preset | Factory) -> ProviderInfo:
 def hold_key(provider: str, key: str | None) -> None:
     """Use this key for a provider until the process ends. It is kept in memory only. None forgets it."""
     provider = known_provider(provider)
-    key_names = _describe(provider, _providers[provider]).key_names
+    key_names = _describe(provider, PROVIDERS[provider]).key_names
     if not key_names:
         raise UsageError(f"{provider} takes no key.")
-    if key is not None and not keys.is_sendable(key := keys.trim(key)):
+    key = None if key is None else keys.trim(key)
+    if key is not None and not keys.is_sendable(key):
         raise UsageError("That is not a key: it is empty, or holds a space or a character outside ASCII.")
     keys.hold(key_names[0], key)

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from nbfallback.simulator.faults import fail
-from nbfallback.simulator.injection import inject
+from nbfallback.simulator.faults import fail, inject
 from nbfallback.simulator.model import simulate
 from nbfallback.simulator.script import call, think
 

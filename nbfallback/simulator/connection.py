@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import h11
 
-MOST_REQUEST_BYTES = 32 * 2**20
+MAX_REQUEST_BYTES = 32 * 2**20
 Headers = Sequence[tuple[str, str]]
 
 
@@ -21,11 +21,11 @@ class Connection(asyncio.Protocol):
 
     def __init__(
         self,
-        answer: Callable[["Connection", bytes], Awaitable[None]],
+        handle: Callable[["Connection", bytes], Awaitable[None]],
         refuse: Callable[["Connection", int, str], None],
         connections: set["Connection"],
     ) -> None:
-        self._answer, self._refuse, self._connections = answer, refuse, connections
+        self._handle, self._refuse, self._connections = handle, refuse, connections
         self._http = h11.Connection(h11.SERVER)
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
@@ -47,11 +47,11 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
         if self._http.our_state is h11.MUST_CLOSE:
-            # A refused client must be let finish sending, or it would see a reset and not the reason.
-            if self._received > 4 * MOST_REQUEST_BYTES:
+            # Let a refused client finish sending, or it would see a reset and not the reason.
+            if self._received > 4 * MAX_REQUEST_BYTES:
                 self.abort()
-        elif self._received > MOST_REQUEST_BYTES:
-            self._give_up(413, f"A request may hold {MOST_REQUEST_BYTES // 2**20} MB at most.")
+        elif self._received > MAX_REQUEST_BYTES:
+            self._reject(413, f"A request may hold {MAX_REQUEST_BYTES // 2**20} MB at most.")
         else:
             self._http.receive_data(data)
             self._read()
@@ -81,7 +81,10 @@ class Connection(asyncio.Protocol):
 
     def _read(self) -> None:
         try:
-            while not self._task and (event := self._http.next_event()) is not h11.NEED_DATA:
+            while not self._task:
+                event = self._http.next_event()
+                if event is h11.NEED_DATA:
+                    break
                 if isinstance(event, h11.Request):
                     self.method = event.method.decode()
                     self.path = unquote(event.target.partition(b"?")[0])
@@ -92,14 +95,15 @@ class Connection(asyncio.Protocol):
                 else:
                     self._task = self._loop.create_task(self._serve())
         except h11.RemoteProtocolError as error:
-            self._give_up(error.error_status_hint, "That is not a valid HTTP request.")
+            self._reject(error.error_status_hint, "That is not a valid HTTP request.")
 
     async def _serve(self) -> None:
-        body, self._body, self._received = b"".join(self._body), [], 0
+        body = b"".join(self._body)
+        self._body, self._received = [], 0
         try:
-            await self._answer(self, body)
+            await self._handle(self, body)
         finally:
-            reusable = self._http.our_state is self._http.their_state is h11.DONE
+            reusable = self._http.our_state is h11.DONE and self._http.their_state is h11.DONE
             if not reusable:
                 self.drop()
         if reusable:
@@ -107,7 +111,7 @@ class Connection(asyncio.Protocol):
             self._http.start_next_cycle()
             self._read()
 
-    def _give_up(self, status: int, message: str) -> None:
+    def _reject(self, status: int, message: str) -> None:
         self._body = []
         if self._task:
             self.abort()

@@ -1,28 +1,35 @@
-"""The ways in which a model can be made to fail, and which try of a request each one strikes.
+"""The ways in which a model can be made to fail, which attempts they hit, and how one is injected into any model.
 
-Nothing here is random: whether a fault strikes depends on the request and on how many times in a row this
-model has failed it. So a story is the same in every fresh kernel, in whatever order a batch's rows arrive.
+Nothing here is random: whether a fault hits depends on the request and on how many times in a row this model
+has failed it. So the failures are the same in every fresh kernel, in whatever order a batch's rows arrive.
 """
 
+import math
+import re
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from http import HTTPStatus
 from typing import Any
 
+import anyio
 import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError, UsageError
-from nbfallback.messages import Request, Value
+from nbfallback.events import ModelEvent, TextDelta
+from nbfallback.messages import Json, Request, Value, as_request
 from nbfallback.providers.failures import kind_of_status
-from nbfallback.simulator.options import number, split_options
+from nbfallback.providers.model import Model, ModelStream, Reply, WrapperModel
+from nbfallback.providers.registry import resolve_model
 from nbfallback.text import did_you_mean
 
 FAULT_OPTIONS = ("times", "rate", "after", "retry_after")
-PATIENCE = 2.0
+DEFAULT_SILENCE = 2.0
 """Seconds that a simulated silence lasts, unless the user chose a timeout."""
 _DEFAULT_TIMEOUTS = {"first_output_timeout": 120, "idle_timeout": 300}
 _REMEMBERED_REQUESTS = 50_000
+_INJECTED_AFTER = 5
+"""Deltas before an injected fault that would hit halfway, since a real answer's length isn't known ahead."""
 
 _NAMED: dict[str, tuple[ErrorKind, int | None, str]] = {
     "network": ("network", None, "The connection was dropped."),
@@ -48,8 +55,12 @@ class Fault(Value, frozen=True):
     def silent(self) -> bool:
         return self.name in ("stall", "freeze")
 
-    def position(self, halfway: int) -> int:
-        """How many pieces of the answer get out before this fault strikes."""
+    @property
+    def hits_always(self) -> bool:
+        return self.times is None and self.rate == 1
+
+    def deltas_before(self, halfway: int) -> int:
+        """How many deltas of the answer get out before this fault hits."""
         if self.after is not None:
             return self.after
         return max(1, halfway) if self.name in ("midstream", "freeze") else 0
@@ -75,13 +86,13 @@ def fail(
     """A fault, from an HTTP status or a name, such as `429`, `"stall"` or `"503:times=2"`.
 
     Args:
-        times: Fail only this many tries of each request, so that a retry gets through.
-        rate: Fail only this share of tries, from 0 to 1.
-        after: Strike after this many pieces of the answer.
+        times: Fail only this many attempts at each request, so that a retry gets through.
+        rate: Fail only this share of attempts, from 0 to 1.
+        after: Fail after this many pieces of the answer.
         retry_after: Seconds that the error asks the caller to wait.
     """
     given = {"times": times, "rate": rate, "after": after, "retry_after": retry_after}
-    options = {option: number(option, value) for option, value in given.items() if value is not None}
+    options = {option: parse_number(option, value) for option, value in given.items() if value is not None}
     if isinstance(fault, Fault):
         return msgspec.structs.replace(fault, **options)
     name, written = split_options(str(fault), FAULT_OPTIONS)
@@ -92,38 +103,45 @@ def fail(
             f"Use an HTTP status from 400 to 599, or one of: {', '.join(FAULT_NAMES)}."
         )
     if name == "flaky":
-        return Fault("503", **(options if "rate" in options else {"times": 1} | options))
+        name = "503"
+        if "rate" not in options:
+            options.setdefault("times", 1)
     return Fault(name, **options)
 
 
 def is_fault(name: str) -> bool:
-    return name in FAULT_NAMES or (len(name) == 3 and name.isascii() and name.isdigit() and name[0] in "45")
+    return name in FAULT_NAMES or re.fullmatch("[45][0-9][0-9]", name) is not None
 
 
-def patience(timeout: str, seconds: float | None) -> float:
-    """How long a simulated silence lasts, given the value of the timeout of that name."""
-    return PATIENCE if seconds is None or seconds == _DEFAULT_TIMEOUTS[timeout] else seconds
+def silence_seconds(model: Model, *, after_output: bool) -> float:
+    """How long a simulated silence lasts: as long as the model's timeout, unless that is the long default."""
+    timeout = "idle_timeout" if after_output else "first_output_timeout"
+    seconds: float | None = getattr(model, timeout, None)
+    return DEFAULT_SILENCE if seconds is None or seconds == _DEFAULT_TIMEOUTS[timeout] else seconds
 
 
-class Tries:
-    """Counts a model's failures in a row for each request. A success forgets the request."""
+class FaultSelector:
+    """Decides which fault hits an attempt, from how many times in a row the model has failed that request."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, spec: str) -> None:
+        self._spec = spec
         self._failures: OrderedDict[bytes, int] = OrderedDict()
 
-    def draw(self, request: Request, faults: Sequence[Fault]) -> Fault | None:
-        """The fault that strikes this try, if any. Those with `times` take their turns in order."""
+    def select(self, request: Request, faults: Sequence[Fault]) -> Fault | None:
+        """Faults with `times` take their turns in order. If none hits, the request's count starts again."""
         if not faults:
             return None
-        if faults[0].times is None and faults[0].rate == 1:
+        if faults[0].hits_always:
             return faults[0]
-        key = blake2b(msgspec.json.encode((self._model, request)), digest_size=16).digest()
-        failures = unspent = self._failures.pop(key, 0)
+        key = blake2b(msgspec.json.encode((self._spec, request)), digest_size=16).digest()
+        failures = self._failures.pop(key, 0)
+        spent = 0  # how many of those failures the earlier faults account for
         for fault in faults:
-            if fault.times is not None and unspent >= fault.times:
-                unspent -= fault.times
-            elif _chance(key, failures, fault.name) < fault.rate:
+            if fault.times is not None and failures >= spent + fault.times:
+                spent += fault.times
+                continue
+            digest = blake2b(f"{failures} {fault.name}".encode(), key=key, digest_size=4).digest()
+            if int.from_bytes(digest) / 2**32 < fault.rate:
                 self._failures[key] = failures + 1
                 if len(self._failures) > _REMEMBERED_REQUESTS:
                     self._failures.popitem(last=False)
@@ -131,5 +149,93 @@ class Tries:
         return None
 
 
-def _chance(key: bytes, failures: int, fault: str) -> float:
-    return int.from_bytes(blake2b(f"{failures} {fault}".encode(), key=key, digest_size=4).digest()) / 2**32
+def split_options(text: str, known: Collection[str]) -> tuple[str, dict[str, Any]]:
+    """The name and options in `name:option=value:label`. A label only tells two models apart, so it is dropped."""
+    name, *fields = text.strip().split(":")
+    options = {}
+    for field in fields:
+        option, equals, value = field.partition("=")
+        if option in known:
+            options[option] = parse_number(option, value)
+        elif equals:
+            hint = did_you_mean(option, known)
+            raise UsageError(f"{text!r} has no option {option!r}.{hint} Options: {', '.join(known)}.")
+    return name.lower(), options
+
+
+def parse_number(option: str, value: object) -> Any:
+    """An option's value as a number in its range."""
+    whole = option in ("times", "after")
+    most, limits = (1, "from 0 to 1") if option == "rate" else (1e9, "0 or more")
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= most or (whole and not number.is_integer()):
+        noun = "whole number" if whole else "number"
+        raise UsageError(f"`{option}` must be a {noun}, {limits}, as in {option}=1, not {value!r}.")
+    return int(number) if whole else number
+
+
+class InjectedModel(WrapperModel):
+    """Any model with a fault laid over it. The errors that the fault causes say that they were injected."""
+
+    def __init__(self, wrapped: Model, fault: Fault) -> None:
+        super().__init__(wrapped)
+        self.fault = fault
+        self.injected = fault.hits_always
+        """Whether even an attempt that was cancelled can be said to have had the fault."""
+        self._selector = FaultSelector(self.spec)
+        self._deltas_before = fault.deltas_before(_INJECTED_AFTER)
+
+    def __repr__(self) -> str:
+        return f"<{self.spec} with {self.fault.name} injected>"
+
+    @property
+    def identity(self) -> Json:
+        identity = super().identity
+        return {**identity, "injected": [*identity.get("injected", ()), msgspec.to_builtins(self.fault)]}
+
+    def check_ready(self) -> None:
+        if self._deltas_before or not self.fault.hits_always:  # otherwise no request is ever sent
+            super().check_ready()
+
+    def stream(self, request: str | Request, /) -> ModelStream:
+        return ModelStream(self._reply(as_request(request)))
+
+    async def _reply(self, request: Request) -> Reply:
+        hits = self._selector.select(request, (self.fault,)) is not None
+        sent: list[ModelEvent] = []
+        if self._deltas_before or not hits:
+            async with self.wrapped.stream(request) as stream:
+                async for event in stream:
+                    yield event
+                    sent.append(event)
+                    if hits and len(sent) == self._deltas_before:
+                        break
+                if not hits:
+                    yield await stream.result()
+                    return
+        if self.fault.silent:
+            await anyio.sleep(silence_seconds(self.wrapped, after_output=bool(sent)))
+        may_be_billed = self._deltas_before > 0 and not self.simulated
+        cost = None if may_be_billed else 0.0
+        error = self.fault.error(
+            "Injected fault", model=self.spec, partial_text=text_of(sent), cost=cost, injected=True
+        )
+        error.advice = "Remove the injected fault, or add a fallback model."
+        raise error
+
+
+def text_of(events: Sequence[ModelEvent]) -> str:
+    return "".join(event.text for event in events if isinstance(event, TextDelta))
+
+
+def inject(model: str | Model, fault: str | int | Fault, /, **options: Any) -> InjectedModel:
+    """The model, or the one for this spec, with a fault laid over it. `options` are those of `fail`."""
+    fault = fail(fault, **options)
+    if isinstance(model, str):
+        model = resolve_model(model)
+    if not isinstance(model, Model):
+        raise UsageError(f"A fault goes over one model or spec, not {type(model).__name__}. Inject each alone.")
+    return InjectedModel(model, fault)

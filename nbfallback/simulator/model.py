@@ -1,8 +1,9 @@
-"""The simulated model, which is both the `sim/` provider and the voice of the loopback server."""
+"""The simulated model, which answers both for the `sim/` provider and behind the loopback server."""
 
 import math
+import re
 from collections import deque
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,29 +13,42 @@ import msgspec
 from anyio.lowlevel import checkpoint
 
 from nbfallback.errors import UsageError
-from nbfallback.events import TextDelta
+from nbfallback.events import ReasoningDelta, TextDelta, ToolCallDelta
 from nbfallback.messages import (
     FinishReason,
+    Image,
     Json,
     Message,
     Request,
     Response,
+    Text,
+    ToolCall,
+    ToolResult,
     Usage,
     as_request,
 )
 from nbfallback.providers.model import ModelStream, Reply
-from nbfallback.providers.prices import FREE, Prices, read_prices
-from nbfallback.providers.settings import read_settings
-from nbfallback.simulator.faults import FAULT_NAMES, FAULT_OPTIONS, Fault, Tries, fail, is_fault, patience
-from nbfallback.simulator.options import number, split_options
-from nbfallback.simulator.script import Script, Scripted, think
-from nbfallback.simulator.speech import Delta, compose, usage_of
+from nbfallback.providers.settings import FREE, Prices, read_prices, read_settings
+from nbfallback.simulator.faults import (
+    FAULT_NAMES,
+    FAULT_OPTIONS,
+    Fault,
+    FaultSelector,
+    fail,
+    is_fault,
+    parse_number,
+    silence_seconds,
+    split_options,
+    text_of,
+)
+from nbfallback.simulator.script import ReplyPart, Script, Scripted, think
 from nbfallback.text import did_you_mean
 
 KEPT_REQUESTS = 100
-_GLANCE = 0.02
-"""Seconds between looks at the model's health while it waits."""
-_HEALTHY = ("ok", "fine")
+Delta = TextDelta | ReasoningDelta | ToolCallDelta
+_TOKEN = re.compile(r"\s*\S{1,24}|\s+")
+_POLL_SECONDS = 0.02
+"""How often a waiting reply checks whether the model's health has changed."""
 _PRESETS: dict[str, Json] = {
     "ok": {},
     "slow": {"latency": 1.5, "pace": 0.05},
@@ -47,16 +61,20 @@ NAMES = (*_PRESETS, *FAULT_NAMES)
 
 
 @dataclass(slots=True)
-class _Course:
-    """What is in store for one answer, as of the health that it last saw."""
+class _Progress:
+    """How far one reply has got, and the fault that awaits it."""
 
     request: Request
-    pieces: int
+    total: int
     health: Fault | None
-    fault: Fault | None = None
+    """The model's own fault at the time when `fault` was selected."""
+    fault: Fault | None
+    sent: int = 0
 
-    def due(self, sent: int) -> Fault | None:
-        return self.fault if self.fault and sent >= min(self.fault.position(self.pieces // 2), self.pieces) else None
+    def due_fault(self) -> Fault | None:
+        if self.fault and self.sent >= min(self.fault.deltas_before(self.total // 2), self.total):
+            return self.fault
+        return None
 
 
 class SimulatedModel:
@@ -80,7 +98,8 @@ class SimulatedModel:
         first_output_timeout: float | None = 120,
         idle_timeout: float | None = 300,
     ) -> None:
-        if finish_reason and finish_reason not in (reasons := get_args(FinishReason)):
+        reasons = get_args(FinishReason)
+        if finish_reason and finish_reason not in reasons:
             hint = did_you_mean(finish_reason, reasons)
             raise UsageError(f"There is no finish reason {finish_reason!r}.{hint} Use: {', '.join(reasons)}.")
         self.name = name.removeprefix("sim/")
@@ -93,22 +112,22 @@ class SimulatedModel:
         self.latency = self.pace = 0.0
         self.set(health=fault, latency=latency, pace=pace)
         self._script = Script(replies)
-        self._tries = Tries(self.spec)
-        flat = number("price", price)
+        self._selector = FaultSelector(self.spec)
+        flat = parse_number("price", price)
         self._prices = Prices(flat, flat) if prices is None else read_prices(prices)
-        self._opening = (think(reasoning),) if reasoning else ()
+        self._reasoning = (think(reasoning),) if reasoning else ()
         self._finish_reason = finish_reason
         checked = read_settings(settings)
         self._max_tokens = checked.max_tokens
-        story = {
+        identity = {
             "script": self._script.identity,
             "fault": msgspec.to_builtins(self.fault),
-            "latency": self.latency,  # It decides who wins a hedge, and whether a deadline is missed.
-            "prices": self._prices != FREE and msgspec.to_builtins(self._prices),
+            "latency": self.latency,  # it decides which model wins a hedge, and whether a deadline is missed
+            "prices": None if self._prices == FREE else msgspec.to_builtins(self._prices),
             "finish_reason": finish_reason,
             "settings": msgspec.to_builtins(checked),
         }
-        self.identity = {key: value for key, value in story.items() if value}
+        self.identity = {key: value for key, value in identity.items() if value}
 
     def __repr__(self) -> str:
         return f"<simulated model {self.spec}>"
@@ -120,14 +139,14 @@ class SimulatedModel:
         latency: float | None = None,
         pace: float | None = None,
     ) -> None:
-        """Change the weather, also for answers under way. `health` is a fault or `"ok"`.
+        """Change the model's health or speed, also for answers under way. `health` is a fault or `"ok"`.
 
         The model's identity stays as it was, so a run that it failed can resume once it has healed.
         """
-        latency = self.latency if latency is None else number("latency", latency)
-        pace = self.pace if pace is None else number("pace", pace)
+        latency = self.latency if latency is None else parse_number("latency", latency)
+        pace = self.pace if pace is None else parse_number("pace", pace)
         if health is not None:
-            self.fault = None if str(health).lower() in _HEALTHY else fail(health)
+            self.fault = None if str(health).lower() in ("ok", "fine") else fail(health)
         self.latency, self.pace = latency, pace
 
     def price(self, usage: Usage) -> float:
@@ -137,69 +156,72 @@ class SimulatedModel:
         return ModelStream(self._reply(as_request(request)))
 
     async def _reply(self, request: Request) -> Reply:
-        said: list[Delta] = []
-        async with aclosing(self.perform(request, self._max_tokens, timed=True)) as performance:
-            async for item in performance:
+        sent: list[Delta] = []
+        async with aclosing(self.generate(request, self._max_tokens, with_timeouts=True)) as items:
+            async for item in items:
                 if isinstance(item, Fault):
-                    usage = usage_of(request, said) if said else None
-                    raise item.error(
-                        model=self.spec,
-                        partial_text="".join(delta.text for delta in said if isinstance(delta, TextDelta)),
-                        usage=usage,
-                        cost=self.price(usage or Usage()),
-                    )
+                    usage = _usage(request, sent) if sent else None
+                    cost = self.price(usage or Usage())
+                    raise item.error(model=self.spec, partial_text=text_of(sent), usage=usage, cost=cost)
                 if not isinstance(item, Response):
-                    said.append(item)
+                    sent.append(item)
                 yield item
 
-    async def perform(
-        self, request: Request, max_tokens: int | None, *, timed: bool
+    async def generate(
+        self, request: Request, max_tokens: int | None, *, with_timeouts: bool
     ) -> AsyncGenerator[Delta | Response | Fault, None]:
         """Deltas at the model's pace, then a `Response` or the fault that ended them.
 
-        Unless `timed`, a silence lasts until the model heals: the caller's deadlines are its own affair.
+        The server asks for no timeouts, since its clients have their own. A silence then lasts until the model heals.
         """
         self.request_count += 1
         self.requests.append(request)
         turn = self._script.reply_to(request)
-        parts, deltas, finish_reason = compose(self._opening + turn.parts, max_tokens, self._finish_reason)
-        course = _Course(request, len(deltas), self.fault)
-        course.fault = self._tries.draw(request, (self.fault, *turn.faults) if self.fault else turn.faults)
+        parts, deltas, finish_reason = _tokenize(self._reasoning + turn.parts, max_tokens, self._finish_reason)
+        faults = (self.fault, *turn.faults) if self.fault else turn.faults
+        progress = _Progress(request, len(deltas), health=self.fault, fault=self._selector.select(request, faults))
+        usage = _usage(request, deltas)
+        message = Message("assistant", parts, origin=self.spec)
+        response = Response(message, finish_reason, self.spec, self.name, usage=usage, cost=self.price(usage))
         await checkpoint()
-        for sent in range(len(deltas) + 1):
-            smooth = not (course.fault or self.fault is not course.health or self._delay(sent))
-            if not smooth and (fault := await self._wait(course, sent, timed)):
-                yield fault
-                return
-            if sent < len(deltas):
-                yield deltas[sent]
-        usage = usage_of(request, deltas)
-        message = Message("assistant", parts, self.spec)
-        yield Response(message, finish_reason, self.spec, self.name, usage, self.price(usage))
+        items: list[Delta | Response] = [*deltas, response]
+        for item in items:
+            may_fail = progress.fault is not None or self.fault is not progress.health
+            if may_fail or self._delay(progress):
+                fault = await self._wait(progress, with_timeouts)
+                if fault:
+                    yield fault
+                    return
+            yield item
+            progress.sent += 1
 
-    async def _wait(self, course: _Course, sent: int, timed: bool) -> Fault | None:
-        """Pause before the next piece, heeding any change of health. Returns the fault that strikes here."""
+    async def _wait(self, progress: _Progress, with_timeouts: bool) -> Fault | None:
+        """Pause before the next delta, watching for a change of health. Returns the fault that hits here, if any."""
         began = anyio.current_time()
         while True:
-            if self.fault is not course.health:
-                course.health = self.fault
-                course.fault = self._tries.draw(course.request, (self.fault,) if self.fault else ())
-            fault = course.due(sent)
+            if self.fault is not progress.health:
+                progress.health = self.fault
+                progress.fault = self._selector.select(progress.request, (self.fault,) if self.fault else ())
+            fault = progress.due_fault()
             silent = fault is not None and fault.silent
-            delay = math.inf if silent else self._delay(sent)
-            deadline = self._deadline(sent, silent) if timed else math.inf
-            left = began + min(delay, deadline) - anyio.current_time()
-            if left <= 0:
-                return Fault("freeze" if sent else "stall") if deadline < delay else fault
-            await anyio.sleep(min(left, _GLANCE))
+            delay = math.inf if silent else self._delay(progress)
+            timeout = self._timeout(progress, silent) if with_timeouts else math.inf
+            left = began + min(delay, timeout) - anyio.current_time()
+            if left > 0:
+                await anyio.sleep(min(left, _POLL_SECONDS))
+            elif timeout < delay:
+                return Fault("freeze" if progress.sent else "stall")
+            else:
+                return fault
 
-    def _delay(self, sent: int) -> float:
-        return self.pace if sent else self.latency
+    def _timeout(self, progress: _Progress, silent: bool) -> float:
+        if silent:
+            return silence_seconds(self, after_output=progress.sent > 0)
+        seconds = self.idle_timeout if progress.sent else self.first_output_timeout
+        return seconds or math.inf
 
-    def _deadline(self, sent: int, silent: bool) -> float:
-        timeout = "idle_timeout" if sent else "first_output_timeout"
-        seconds: float | None = getattr(self, timeout)
-        return patience(timeout, seconds) if silent else seconds or math.inf
+    def _delay(self, progress: _Progress) -> float:
+        return self.pace if progress.sent else self.latency
 
 
 def simulate(
@@ -216,7 +238,7 @@ def simulate(
     """A model, with the spec `sim/<name>`, that gives these replies to the steps of a run, in order.
 
     Args:
-        replies: Each is text, a dict (said as JSON), `call(...)`, `think(...)`, a list of those, or a
+        replies: Each is text, a dict (written as JSON), `call(...)`, `think(...)`, a list of those, or a
             function of the `Request` that returns one. `fail(...)` breaks the reply that holds or follows it.
             Text and arguments can quote `{prompt}`, `{result}`, `{results}` and `{name_of_a_tool}`.
         fault: Breaks every reply, until `model.set("ok")`.
@@ -238,19 +260,82 @@ def simulate(
     )
 
 
-def from_spec(name: str, *, called: str | None = None, **config: Any) -> SimulatedModel:
-    """The model for `sim/<name>`, such as `ok`, `429:rate=0.3` or `ok:backup:latency=1`."""
+def from_spec(name: str, *, alias: str | None = None, **config: Any) -> SimulatedModel:
+    """The model for `sim/<name>`, such as `ok`, `429:rate=0.3` or `ok:backup:latency=1`. `alias` renames it."""
     behaviour, options = split_options(name, ("latency", "pace", "price", *FAULT_OPTIONS))
-    of_fault = {option: options.pop(option) for option in FAULT_OPTIONS if option in options}
+    fault_options = {option: options.pop(option) for option in FAULT_OPTIONS if option in options}
     if is_fault(behaviour):
-        return SimulatedModel(name=called or name, fault=fail(behaviour, **of_fault), **options, **config)
+        return SimulatedModel(name=alias or name, fault=fail(behaviour, **fault_options), **options, **config)
     if behaviour not in _PRESETS:
         near = did_you_mean(behaviour, [*NAMES, "401", "429", "503"]).replace(" '", " 'sim/")
         raise UsageError(
             f"There is no simulated model {name!r}.{near} "
             f"Use an HTTP status from 400 to 599, or one of: {', '.join(NAMES)}."
         )
-    if of_fault:
-        option = next(iter(of_fault))
-        raise UsageError(f"`{option}` belongs to a fault, as in sim/429:{option}={of_fault[option]:g}.")
-    return SimulatedModel(name=called or name, **(_PRESETS[behaviour] | options), **config)
+    if fault_options:
+        option = next(iter(fault_options))
+        raise UsageError(f"`{option}` belongs to a fault, as in sim/429:{option}={fault_options[option]:g}.")
+    return SimulatedModel(name=alias or name, **(_PRESETS[behaviour] | options), **config)
+
+
+def _tokenize(
+    parts: Sequence[ReplyPart], max_tokens: int | None, finish_reason: FinishReason | None
+) -> tuple[tuple[ReplyPart, ...], list[Delta], FinishReason]:
+    """As much of a reply as fits the limit, as parts and as deltas of about a token each, and why it ends."""
+    if finish_reason == "filtered":
+        return (), [], finish_reason
+    deltas_by_part = list(_deltas_by_part(parts))
+    total = sum(map(len, deltas_by_part))
+    limit = max_tokens or total
+    if finish_reason == "length":
+        limit = min(limit, max(1, total // 2))
+    kept: list[ReplyPart] = []
+    deltas: list[Delta] = []
+    for part, part_deltas in zip(parts, deltas_by_part, strict=True):
+        fitting = part_deltas[: limit - len(deltas)]
+        deltas += fitting
+        if fitting:
+            kept.append(part if len(fitting) == len(part_deltas) else _truncated(part, fitting))
+    calls = [part for part in kept if isinstance(part, ToolCall)]
+    if limit < total or any(call.cut_off for call in calls):
+        finish_reason = "length"
+    elif not finish_reason:
+        finish_reason = "tool_calls" if calls else "stop"
+    return tuple(kept), deltas, finish_reason
+
+
+def _deltas_by_part(parts: Sequence[ReplyPart]) -> Iterator[list[Delta]]:
+    position = 0
+    for part in parts:
+        if isinstance(part, ToolCall):
+            arguments = [ToolCallDelta(position, arguments=token) for token in _TOKEN.findall(part.arguments)]
+            yield [ToolCallDelta(position, part.name), *arguments]
+            position += 1
+        else:
+            delta_type = TextDelta if isinstance(part, Text) else ReasoningDelta
+            yield [delta_type(token) for token in _TOKEN.findall(part.text)]
+
+
+def _truncated(part: ReplyPart, deltas: list[Delta]) -> ReplyPart:
+    text = "".join(delta.arguments if isinstance(delta, ToolCallDelta) else delta.text for delta in deltas)
+    return ToolCall(part.id, part.name, text, cut_off=True) if isinstance(part, ToolCall) else type(part)(text)
+
+
+def _usage(request: Request, deltas: list[Delta]) -> Usage:
+    """Plausible counts: a token for four characters of input, and one for each delta of output."""
+    characters = len(request.system or "")
+    for message in request.messages:
+        for part in message.parts:
+            if isinstance(part, Text):
+                characters += len(part.text)
+            elif isinstance(part, ToolCall):
+                characters += len(part.name) + len(part.arguments)
+            elif isinstance(part, ToolResult):
+                characters += len(part.content)
+            elif isinstance(part, Image):
+                characters += 1000
+    return Usage(
+        input_tokens=math.ceil(characters / 4) + 4 + 40 * len(request.tools),
+        output_tokens=len(deltas),
+        reasoning_tokens=sum(isinstance(delta, ReasoningDelta) for delta in deltas),
+    )

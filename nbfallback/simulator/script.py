@@ -1,4 +1,4 @@
-"""What a simulated model says.
+"""What a simulated model replies: the steps of its script, or a default reply where it has none.
 
 The reply is chosen by the request's history, never by a counter, so a run that resumes in another process
 gets the reply that it would have got in the first.
@@ -7,7 +7,7 @@ gets the reply that it would have got in the first.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -16,16 +16,27 @@ import msgspec
 from msgspec.structs import replace
 
 from nbfallback.errors import UsageError
-from nbfallback.messages import Json, Reasoning, Request, Text, ToolCall, Value
-from nbfallback.simulator.conversation import Conversation
+from nbfallback.messages import (
+    REPAIR_OPENING,
+    Json,
+    Message,
+    Reasoning,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Value,
+)
+from nbfallback.simulator.fake_data import PromptHints, fake_value, words_in
 from nbfallback.simulator.faults import Fault
-from nbfallback.simulator.improvise import improvise
 from nbfallback.text import well_formed
 
-Said = Text | Reasoning | ToolCall
-Scripted = str | Json | Said | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None
+ReplyPart = Text | Reasoning | ToolCall
+Scripted = str | Json | ReplyPart | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None
 
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+_MAX_PARALLEL_CALLS = 4
 
 
 def call(tool: str | Callable[..., Any], /, **arguments: Any) -> ToolCall:
@@ -43,40 +54,77 @@ def call_id(request: Request, position: int) -> str:
 
 
 class Turn(Value, frozen=True):
-    """One reply, and the faults that guard it. With no parts it is improvised."""
+    """One reply, and the faults that come before it. With no parts it is the default reply."""
 
-    parts: tuple[Said, ...] = ()
+    parts: tuple[ReplyPart, ...] = ()
     faults: tuple[Fault, ...] = ()
     function: Callable[[Request], Scripted] | None = None
+
+
+class Conversation:
+    """A request as a simulated model reads it: the latest prompt, and what has happened since."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.prompt = ""
+        self._since_prompt = request.messages
+        for position in reversed(range(len(request.messages))):
+            message = request.messages[position]
+            if message.role == "user" and not message.text.startswith(REPAIR_OPENING):
+                self.prompt, self._since_prompt = message.text, request.messages[position + 1 :]
+                break
+        self.step = sum(message.role == "assistant" for message in self._since_prompt)
+        """How many replies the model has already given to the prompt."""
+
+    @cached_property
+    def answered_calls(self) -> list[tuple[ToolCall, ToolResult]]:
+        """Each tool call since the prompt, with its result."""
+        calls = [call for message in self._since_prompt for call in message.tool_calls]
+        return list(zip(calls, _results_in(self._since_prompt), strict=False))
+
+    @cached_property
+    def placeholders(self) -> dict[str, str]:
+        """What scripted text can quote, by name."""
+        results = _results_in(self.request.messages)
+        return {
+            **{result.name: result.content for result in results},
+            "prompt": self.prompt,
+            "result": results[-1].content if results else "",
+            "results": ", ".join(result.content for _, result in self.answered_calls),
+        }
+
+
+def _results_in(messages: Sequence[Message]) -> list[ToolResult]:
+    return [part for message in messages for part in message.parts if isinstance(part, ToolResult)]
 
 
 class Script:
     def __init__(self, replies: Sequence[Scripted]) -> None:
         self._turns: list[Turn] = []
-        guards: tuple[Fault, ...] = ()
+        pending_faults: tuple[Fault, ...] = ()
         for reply in replies:
             if isinstance(reply, Fault):
-                guards += (reply,)
+                pending_faults += (reply,)
                 continue
             turn = Turn(function=reply) if callable(reply) else _turn(reply)
-            self._turns.append(replace(turn, faults=guards + turn.faults))
-            guards = ()
-        if guards:
-            self._turns.append(Turn(faults=guards))
+            self._turns.append(replace(turn, faults=pending_faults + turn.faults))
+            pending_faults = ()
+        if pending_faults:
+            self._turns.append(Turn(faults=pending_faults))
         self.identity = msgspec.json.decode(msgspec.json.encode(self._turns, enc_hook=_fingerprint))
 
     def reply_to(self, request: Request) -> Turn:
         conversation = Conversation(request)
-        turn = self._turn_at(conversation.replies)
+        turn = self._turn_at(conversation.step)
         if turn.function:
             made = _turn(turn.function(request))
             parts, faults = made.parts, turn.faults + made.faults
         else:
-            parts, faults = tuple(_quote(part, conversation) for part in turn.parts), turn.faults
-        positions = count()
+            parts, faults = tuple(_filled(part, conversation) for part in turn.parts), turn.faults
+        call_positions = count()
         numbered = (
-            replace(part, id=call_id(request, next(positions))) if isinstance(part, ToolCall) else part
-            for part in parts or improvise(conversation)
+            replace(part, id=call_id(request, next(call_positions))) if isinstance(part, ToolCall) else part
+            for part in parts or _default_reply(conversation)
         )
         return Turn(tuple(numbered), faults)
 
@@ -113,32 +161,30 @@ def _turn(reply: Scripted) -> Turn:
     )
 
 
-def _as_json(values: Json) -> str:
+def _as_json(values: object) -> str:
     try:
         return msgspec.json.encode(values).decode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"A model can only write JSON, so use plain values in a script. {error}") from None
 
 
-def _quote(part: Said, conversation: Conversation) -> Said:
-    """Fill `{prompt}`, `{result}`, `{results}` and `{a_tool}`. Any other brace stays as it was typed."""
+def _filled(part: ReplyPart, conversation: Conversation) -> ReplyPart:
+    """Fill in `{prompt}`, `{result}`, `{results}` and `{a_tool}`. Any other brace stays as it was typed."""
+    is_json = isinstance(part, ToolCall) or part.text.startswith('{"')
 
-    def fill(text: str, escape: Callable[[str], str]) -> str:
-        def value(found: re.Match[str]) -> str:
-            return escape(conversation.quotes[found[1]]) if found[1] in conversation.quotes else found[0]
-
-        return _PLACEHOLDER.sub(value, text)
-
-    def inside_json(text: str) -> str:
-        return msgspec.json.encode(text).decode()[1:-1]
+    def value(placeholder: re.Match[str]) -> str:
+        text = conversation.placeholders.get(placeholder[1])
+        if text is None:
+            return placeholder[0]
+        return msgspec.json.encode(text).decode()[1:-1] if is_json else text  # it stands inside a JSON string
 
     if isinstance(part, ToolCall):
-        return replace(part, arguments=fill(part.arguments, inside_json))
-    return replace(part, text=fill(part.text, inside_json if part.text.startswith('{"') else str))
+        return replace(part, arguments=_PLACEHOLDER.sub(value, part.arguments))
+    return replace(part, text=_PLACEHOLDER.sub(value, part.text))
 
 
 def _fingerprint(value: object) -> Any:
-    """What a function will say, as far as can be told without calling it: its code and its constants.
+    """What a function will reply, as far as can be told without calling it: its code and its constants.
 
     A mutable value, such as a list that records calls, counts by its type alone.
     """
@@ -154,7 +200,7 @@ def _fingerprint(value: object) -> Any:
         case FunctionType():
             return _fingerprint((value.__code__, value.__defaults__, value.__closure__))
         case CellType():
-            with suppress(ValueError):  # The variable has no value yet.
+            with suppress(ValueError):  # the variable has no value yet
                 if not callable(value.cell_contents):
                     return _fingerprint(value.cell_contents)
         case MethodType():
@@ -162,3 +208,54 @@ def _fingerprint(value: object) -> Any:
         case partial():
             return _fingerprint((value.func, value.args, tuple(value.keywords.items())))
     return type(value).__qualname__
+
+
+def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:
+    """Calls of the tools if there are any, then JSON if there is a schema, and otherwise a stock answer."""
+    request, prompt = conversation.request, conversation.prompt
+    if request.tools and not conversation.step:
+        return [call for tool in _relevant_tools(request.tools, prompt) for call in _default_calls(tool, prompt)]
+    if request.output:
+        results = [result.content for _, result in conversation.answered_calls]
+        hints = PromptHints("\n".join([*results, prompt]))
+        return [Text(_as_json(fake_value(request.output.schema, hints, optional=True)))]
+    answer = f"This is a **simulated** answer to “{_shorten(prompt, 120)}”"
+    if not conversation.answered_calls:
+        return [Text(f"{answer}\n\nA real model would reply here, streaming word by word in the same way.")]
+    findings = "\n".join(_describe_call(call, result) for call, result in conversation.answered_calls)
+    return [Text(f"{answer}\n\n{findings}")]
+
+
+def _relevant_tools(tools: tuple[ToolSpec, ...], prompt: str) -> list[ToolSpec]:
+    """The tools whose names share the start of a word with the prompt, or else all of them."""
+    stems = {word[:5] for word in words_in(prompt) if len(word) > 2}
+    return [tool for tool in tools if stems & {word[:5] for word in words_in(tool.name)}] or list(tools)
+
+
+def _default_calls(tool: ToolSpec, prompt: str) -> list[ToolCall]:
+    """One call; or, where a tool takes just a name and the prompt holds several, a call for each."""
+    hints = PromptHints(prompt)
+    calls = [fake_value(tool.parameters, hints, optional=False)]
+    takes_a_name = hints.used_a_name and len(tool.parameters.get("required", ())) == 1
+    while takes_a_name and hints.names and len(calls) < _MAX_PARALLEL_CALLS:
+        calls.append(fake_value(tool.parameters, hints, optional=False))
+    return [ToolCall("", tool.name, _as_json(arguments)) for arguments in calls]
+
+
+def _describe_call(call: ToolCall, result: ToolResult) -> str:
+    try:
+        arguments = ", ".join(f"{k}={v!r}" for k, v in msgspec.json.decode(call.arguments, type=dict).items())
+    except msgspec.DecodeError:
+        arguments = call.arguments
+    verb = "failed with" if result.is_error else "returned"
+    return f"- {_code(f'{call.name}({arguments})')} {verb} {_code(result.content)}"
+
+
+def _code(text: str) -> str:
+    return "`" + (_shorten(text, 200).replace("`", "'") or " ") + "`"
+
+
+def _shorten(text: str, width: int) -> str:
+    """Not `one_line`, which differs in details: an answer may be part of a later prompt, and so of a run's id."""
+    line = re.sub(r"\s+", " ", text[: width * 4]).strip()
+    return line if len(line) <= width else line[: width - 1].rstrip() + "…"

@@ -1,13 +1,16 @@
 import pytest
 from msgspec.structs import replace
 
-from nbfallback.providers import keys, registry
+from nbfallback.providers import registry
 
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_providers", dict(registry._providers))
-    monkeypatch.setattr(keys, "_held", {})
+    monkeypatch.setattr(registry, "PROVIDERS", dict(registry.PROVIDERS))
+    yield
+    for provider in registry.list_providers():
+        if provider.key_names:
+            registry.hold_key(provider.name, None)
 
 
 @pytest.fixture
@@ -15,6 +18,6 @@ def move_vendor():
     """Make a test's server the vendor's own URL, so that nothing can leave this machine."""
 
     def move(provider, server):
-        registry._providers[provider] = replace(registry._providers[provider], base_url=f"{server.url}/v1")
+        registry.PROVIDERS[provider] = replace(registry.PROVIDERS[provider], base_url=f"{server.url}/v1")
 
     return move

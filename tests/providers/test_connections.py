@@ -16,7 +16,7 @@ import anyio
 import psutil
 import pytest
 
-from nbfallback.providers import proxies
+from nbfallback.providers import http
 from tests.support.asking import ask, error_of
 from tests.support.upstream import CLOSE, HANG, RESET, Upstream, answer, refusal, stream, text
 
@@ -145,7 +145,7 @@ async def test_loopback_never_goes_through_a_proxy(monkeypatch):
 
 
 async def test_other_hosts_do_and_the_proxys_password_is_not_shown(monkeypatch):
-    monkeypatch.setattr(proxies, "is_loopback", lambda host: False)
+    monkeypatch.setattr(http, "is_loopback", lambda host: False)
     with Upstream(answer("ok"), [CLOSE]) as proxy, Upstream(refusal(500)) as server:
         monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:hunter2@"))
         await ask(server.model())
@@ -168,7 +168,7 @@ async def test_other_hosts_do_and_the_proxys_password_is_not_shown(monkeypatch):
 def test_which_hosts_are_proxied(host, proxied, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:1")
     monkeypatch.setenv("NO_PROXY", ".lab.test, 10.0.0.0/8")
-    assert proxies.proxy_for("https", host, None) == ("http://127.0.0.1:1" if proxied else None)
+    assert http.proxy_for("https", host, None) == ("http://127.0.0.1:1" if proxied else None)
 
 
 def self_signed(path):

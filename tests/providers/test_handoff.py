@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from nbfallback import Agent, ModelError, tool
 from nbfallback.messages import Message, Reasoning, Request, Text, ToolCall, ToolResult
-from nbfallback.providers.wire.writer import Writer
+from nbfallback.providers.wire.openai_chat import RequestWriter
 from tests.support.asking import ask, body_for, error_of, user
 from tests.support.upstream import Upstream, refusal
 from tests.support.vendors import VENDORS, provider_of
@@ -94,14 +94,19 @@ async def test_ids_are_kept_where_they_fit_and_otherwise_mapped_the_same_way_eac
 
 async def test_each_turn_is_encoded_once(monkeypatch):
     encoded = []
-    original = Writer._exchange
-    monkeypatch.setattr(Writer, "_exchange", lambda *args: encoded.append(args[1]) or original(*args))
+    original = RequestWriter.assistant
+
+    def recording(writer, turn, turn_results):
+        encoded.append((turn.tool_calls[0].name, turn_results[0].content))
+        return original(writer, turn, turn_results)
+
+    monkeypatch.setattr(RequestWriter, "assistant", recording)
     messages = [user("hi")]
     with Upstream(refusal(400)) as server:
         for step in range(10):
-            messages += [Message("assistant", (ToolCall("0", "add"),)), results(str(step))]
+            messages += [Message("assistant", (ToolCall("0", f"add{step}"),)), results(str(step))]
             await error_of(server.model(), Request(tuple(messages)))
-    assert encoded == messages[1::2]
+    assert encoded == [(f"add{step}", str(step)) for step in range(10)]
 
 
 async def test_a_turn_that_two_branches_share_gets_each_ones_result():

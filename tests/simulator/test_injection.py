@@ -49,7 +49,7 @@ async def test_the_model_s_own_error_is_not_called_injected():
 async def test_a_stall_over_a_real_client_lasts_as_long_as_its_timeout():
     with serve() as server:
         model = inject(resolve_model("openai-chat/ok", base_url=server.url, first_output_timeout=0.01), "stall")
-        assert model.model.first_output_timeout == 0.01
+        assert model.wrapped.first_output_timeout == 0.01
         assert await outcome(model) == "timeout"
         assert server.request_count() == 0
         assert not model.simulated

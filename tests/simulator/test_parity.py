@@ -55,10 +55,10 @@ async def test_a_token_limit(server, protocol):
     assert over_the_wire.finish_reason == "length"
 
 
-@pytest.mark.parametrize(
-    "name",
-    "400 401 402 403 404 408 409 429 500 503 529 429:retry_after=1.5 quota overflow network midstream".split(),  # noqa: SIM905
-)
+NAMED_FAILURES = ["429:retry_after=1.5", "quota", "overflow", "network", "midstream"]
+
+
+@pytest.mark.parametrize("name", [400, 401, 402, 403, 404, 408, 409, 429, 500, 503, 529, *NAMED_FAILURES])
 async def test_a_failure(server, protocol, name):
     theirs, ours = await failure(server.model(name, protocol)), await failure(resolve_model(f"sim/{name}"))
     for field in ("kind", "http_status", "retry_after", "partial_text"):

@@ -1,6 +1,7 @@
 """Anthropic's Messages protocol."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -21,21 +22,20 @@ from nbfallback.messages import (
     ToolResult,
     Usage,
 )
-from nbfallback.providers import schemas
-from nbfallback.providers.handoff import parse_arguments
 from nbfallback.providers.settings import THINKING_BUDGETS
-from nbfallback.providers.wire.reader import Count, Frame, Reader, Shape
-from nbfallback.providers.wire.writer import Writer, base64, present
+from nbfallback.providers.wire import schemas
+from nbfallback.providers.wire.reader import BLOCK_OVERHEAD, Count, EventData, Reader, WireStruct, parse_arguments
+from nbfallback.providers.wire.writer import Writer, base64, without_nones
 
 DEFAULT_MAX_TOKENS = 16384
 """The protocol has no default of its own."""
-_LEAST_BUDGET = 1024
+_MIN_THINKING_BUDGET = 1024
 
 
 class RequestWriter(Writer):
     history_field = "messages"
     path = "/messages"
-    alternates = True
+    roles_must_alternate = True
 
     @cached_property
     def _version(self) -> tuple[int, int] | None:
@@ -50,14 +50,14 @@ class RequestWriter(Writer):
         return self._version is not None and self._version >= version
 
     def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
-        headers = {"anthropic-version": "2023-06-01", **given}  # later ones refuse `temperature` for every model
-        if self._is_bound(request):
+        headers = {"anthropic-version": "2023-06-01", **given}  # later versions refuse `temperature` for every model
+        if self._has_bound_thinking(request):
             betas = [given.get("anthropic-beta"), "thinking-binding-controls-2026-08-01"]
             headers["anthropic-beta"] = ",".join(filter(None, betas))
         return headers
 
-    def _is_bound(self, request: Request) -> bool:
-        """Newer models refuse their own thinking once the system prompt or the tools have changed."""
+    def _has_bound_thinking(self, request: Request) -> bool:
+        """Newer models tie their thinking to the system prompt and tools, and refuse it once those have changed."""
         binds = self._since(5, 1) and self.settings.reasoning_effort != "none"
         return binds and any(map(self._has_own_thinking, request.messages))
 
@@ -68,26 +68,29 @@ class RequestWriter(Writer):
         settings = self.settings
         thinking, max_tokens = self._thinking(request)
         schema = self._schema(request)
-        effort = settings.reasoning_effort if settings.reasons and not self._before(4, 6) else None
+        effort = settings.reasoning_effort if settings.wants_reasoning and not self._before(4, 6) else None
         output = {
             "effort": "low" if effort == "minimal" else effort,
-            "format": schema and {"type": "json_schema", "schema": schema},
+            "format": {"type": "json_schema", "schema": schema} if schema else None,
         }
+        # Another vendor's model on this protocol may ignore the schema, so it is also told in words.
+        system = request.system if schema and self._version else schemas.system_with_schema(request)
+        takes_sampling = not self._since(4, 7) and not (thinking and settings.wants_reasoning)
         tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
         return {
             "model": self.model,
             "stream": True,
             "max_tokens": max_tokens,
-            "system": (request.system if schema and self._version else schemas.system_with_schema(request)) or None,
+            "system": system or None,
             "tools": tools or None,
             "thinking": thinking,
-            "output_config": present(output) or None,
+            "output_config": without_nones(output) or None,
             "stop_sequences": settings.stop or None,
-            **({} if self._since(4, 7) or (thinking and settings.reasons) else self._sampling()),
+            **(self._sampling() if takes_sampling else {}),
         }
 
     def _sampling(self) -> Json:
-        """It takes one of the two, and a temperature up to 1."""
+        """Claude takes `temperature` or `top_p` but not both, and no temperature above 1."""
         temperature = self.settings.temperature
         return {"top_p": self.settings.top_p} if temperature is None else {"temperature": min(temperature, 1.0)}
 
@@ -104,29 +107,30 @@ class RequestWriter(Writer):
         if settings.reasoning_effort == "none":
             return {"type": "disabled"}, limit
         if not self._before(4, 6):
-            thinking: Json = {"type": "adaptive", "display": "summarized"} if settings.reasons else {}
-            if self._is_bound(request):
+            thinking: Json = {"type": "adaptive", "display": "summarized"} if settings.wants_reasoning else {}
+            if self._has_bound_thinking(request):
                 thinking |= {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
             return thinking or None, limit
-        # With a budget, a turn that is under way must have begun with this model's own thinking.
-        under_way = list(takewhile(lambda turn: turn.role != "user", reversed(request.messages)))
-        if (
-            not settings.reasoning_effort
-            or self._before(3, 7)
-            or (under_way and not self._has_own_thinking(under_way[-1]))
-        ):
+        # Older models take a budget, but not in a tool loop that began without their own thinking.
+        tool_loop = list(takewhile(lambda turn: turn.role != "user", reversed(request.messages)))
+        began_without_thinking = bool(tool_loop) and not self._has_own_thinking(tool_loop[-1])
+        if not settings.reasoning_effort or self._before(3, 7) or began_without_thinking:
             return None, limit
         budget = THINKING_BUDGETS[settings.reasoning_effort]
         limit = settings.max_tokens or min(limit + budget, 32000)
-        budget = max(min(budget, limit * 3 // 4), _LEAST_BUDGET)
-        return {"type": "enabled", "budget_tokens": budget} if budget < limit else None, limit
+        budget = max(min(budget, limit * 3 // 4), _MIN_THINKING_BUDGET)
+        if budget >= limit:
+            return None, limit
+        return {"type": "enabled", "budget_tokens": budget}, limit
 
     def user(self, parts: Sequence[Text | Image]) -> Json:
         return {"role": "user", "content": [_block(part) for part in parts]}
 
     def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
-        said = {"role": "assistant", "content": [block for part in turn.parts if (block := _block(part))]}
-        return [said, {"role": "user", "content": [_block(result) for result in results]}] if results else [said]
+        messages: list[Json] = [{"role": "assistant", "content": [block for block in map(_block, turn.parts) if block]}]
+        if results:
+            messages.append({"role": "user", "content": [_block(result) for result in results]})
+        return messages
 
 
 def _block(part: Part) -> Json | None:
@@ -146,19 +150,19 @@ def _block(part: Part) -> Json | None:
     return None
 
 
-class _Usage(Shape):
+class _Usage(WireStruct):
     input_tokens: Count = None
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
 
 
-class _Message(Shape):
+class _Message(WireStruct):
     model: str | None = None
     usage: _Usage | None = None
 
 
-class _Piece(Shape):
+class _Piece(WireStruct):
     """A block's start, a delta of one, or the message's delta."""
 
     type: str | None = None
@@ -173,7 +177,7 @@ class _Piece(Shape):
     stop_reason: str | None = None
 
 
-class _Event(Frame):
+class _Event(EventData):
     type: str = ""
     index: int | None = None
     delta: _Piece | None = None
@@ -186,6 +190,7 @@ class _Event(Frame):
         return bool(self.error) or self.type == "error"
 
 
+_CONTENT_EVENTS = ("message_start", "message_delta", "content_block_start", "content_block_delta")
 _CUT_SHORT: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -196,56 +201,60 @@ _CUT_SHORT: dict[str, FinishReason] = {
 
 class ReplyReader(Reader):
     decoder = msgspec.json.Decoder(_Event)
-    event_names = (*Reader.event_names, "message_start", "message_delta", "content_block_start", "content_block_delta")
+    essential_events = (*Reader.essential_events, *_CONTENT_EVENTS)
 
     def __init__(self) -> None:
         super().__init__()
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, int] = defaultdict(int)
         self._stop_reason: str | None = None
 
-    def read(self, frame: _Event) -> None:
-        match frame.type:
-            case "content_block_delta" if frame.delta:
-                self._read_piece(frame.index, frame.delta)
-            case "content_block_start" if block := frame.content_block:
+    def read(self, event: _Event) -> None:
+        match event.type:
+            case "content_block_delta" if event.delta:
+                self._read_piece(event.index, event.delta)
+            case "content_block_start" if event.content_block:
+                block = event.content_block
                 if block.type == "tool_use":
-                    self.draft.call(frame.index, block.id, block.name, block.input)
+                    self.reply.add_call(event.index, call_id=block.id, name=block.name, arguments=block.input)
                 elif block.type == "redacted_thinking":
-                    self._keep(frame.index, "redacted", str(block.data))
+                    self._add_opaque(event.index, "redacted", str(block.data))
                 elif block.type in ("text", "thinking"):
-                    self._read_piece(frame.index, block)
-            case "message_start" if frame.message:
-                self.served_model = frame.message.model
-                self._read_usage(frame.message.usage)
+                    self._read_piece(event.index, block)
+            case "message_start" if event.message:
+                self.served_model = event.message.model
+                self._read_usage(event.message.usage)
             case "message_delta":
-                self._stop_reason = (frame.delta.stop_reason if frame.delta else None) or self._stop_reason
-                self._read_usage(frame.usage)
+                if event.delta and event.delta.stop_reason:
+                    self._stop_reason = event.delta.stop_reason
+                self._read_usage(event.usage)
             case "message_stop":
                 self._stop()
 
     def _read_piece(self, index: int | None, piece: _Piece) -> None:
-        draft = self.draft
+        reply = self.reply
         if piece.text:
-            draft.text(index, piece.text)
+            reply.add_text(index, piece.text)
         elif piece.partial_json:
-            if (ToolCall, index) in draft.blocks:  # the server's own tools stream their input too
-                draft.call(index, None, None, piece.partial_json)
+            if (ToolCall, index) in reply.blocks:  # the server's own tools stream their input too
+                reply.add_call(index, arguments=piece.partial_json)
         else:
-            draft.reasoning(index, piece.thinking)
+            reply.add_text(index, piece.thinking, Reasoning)
             if piece.signature:
-                self._keep(index, "signature", piece.signature)
+                self._add_opaque(index, "signature", piece.signature)
 
-    def _keep(self, index: int | None, name: str, value: str) -> None:
-        self.draft.spend(len(value) + 1000)
-        opaque = self.draft.block(Reasoning, index).opaque
+    def _add_opaque(self, index: int | None, name: str, value: str) -> None:
+        self.reply.count_size(len(value) + BLOCK_OVERHEAD)
+        opaque = self.reply.block(Reasoning, index).opaque
         opaque[name] = opaque.get(name, "") + value
 
     def _read_usage(self, usage: _Usage | None) -> None:
         if usage is None:
             return
-        self._counts |= present(msgspec.structs.asdict(usage))  # running totals
-        fresh, output, read, written = (self._counts.get(name, 0) for name in usage.__struct_fields__)
-        self.usage = Usage(fresh + read + written, output, read, written)
+        counts = self._counts
+        counts.update(without_nones(msgspec.structs.asdict(usage)))  # running totals, of which an event may have some
+        read, written = counts["cache_read_input_tokens"], counts["cache_creation_input_tokens"]
+        total_input = counts["input_tokens"] + read + written
+        self.usage = Usage(total_input, counts["output_tokens"], cache_read_tokens=read, cache_write_tokens=written)
 
     def _stop(self) -> None:
         reason = self._stop_reason
@@ -253,7 +262,7 @@ class ReplyReader(Reader):
             self.fail("The message stopped with no stop reason.", "incomplete")
         elif reason == "schema_enforcement_failed":
             self.fail("The model could not keep to the schema.", "malformed")
-        elif reason == "model_context_window_exceeded" and not self.draft.has_output:
+        elif reason == "model_context_window_exceeded" and not self.reply.has_output:
             self.fail("The prompt fills the model's context window.", "context_overflow")
         else:
             self.finish_with(_CUT_SHORT.get(reason, "stop"), closed=True)

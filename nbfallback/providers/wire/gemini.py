@@ -7,24 +7,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from nbfallback.messages import (
-    FinishReason,
-    Image,
-    Json,
-    Message,
-    Reasoning,
-    Request,
-    Text,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
-from nbfallback.providers import schemas
-from nbfallback.providers.handoff import parse_arguments
+from nbfallback.messages import Image, Json, Message, Reasoning, Request, Text, ToolCall, ToolResult, Usage
 from nbfallback.providers.presets import Dialect
 from nbfallback.providers.settings import THINKING_BUDGETS, Settings
-from nbfallback.providers.wire.reader import Count, Frame, Reader, Shape
-from nbfallback.providers.wire.writer import Writer, base64, present
+from nbfallback.providers.wire import schemas
+from nbfallback.providers.wire.reader import Count, EventData, Reader, WireStruct, parse_arguments
+from nbfallback.providers.wire.writer import Writer, base64, without_nones
 
 UNSIGNED = "skip_thought_signature_validator"
 """What Gemini takes in place of a signature on a call that another model made."""
@@ -32,7 +20,7 @@ UNSIGNED = "skip_thought_signature_validator"
 
 class RequestWriter(Writer):
     history_field = "contents"
-    alternates = True
+    roles_must_alternate = True
 
     def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect) -> None:
         super().__init__(spec, model.removeprefix("models/"), settings, dialect)
@@ -41,7 +29,7 @@ class RequestWriter(Writer):
 
     def options(self, request: Request) -> Json:
         settings = self.settings
-        output = None if request.tools and self._before_3 else request.output  # they can't do both at once
+        output = None if request.tools and self._before_3 else request.output  # older models can't do both
         system = request.system if output else schemas.system_with_schema(request)
         config = {
             "maxOutputTokens": settings.max_tokens,
@@ -50,8 +38,8 @@ class RequestWriter(Writer):
             "stopSequences": settings.stop or None,
             "seed": settings.seed,
             "thinkingConfig": self._thinking(),
-            "responseMimeType": output and "application/json",
-            "responseJsonSchema": output and output.schema,
+            "responseMimeType": "application/json" if output else None,
+            "responseJsonSchema": output.schema if output else None,
         }
         tools = [
             {"name": tool.name, "description": tool.description, "parametersJsonSchema": tool.parameters}
@@ -60,7 +48,7 @@ class RequestWriter(Writer):
         return {
             "systemInstruction": {"parts": [{"text": system}]} if system else None,
             "tools": [{"functionDeclarations": tools}] if tools else None,
-            "generationConfig": present(config) or None,
+            "generationConfig": without_nones(config) or None,
         }
 
     def _thinking(self) -> Json | None:
@@ -74,93 +62,84 @@ class RequestWriter(Writer):
             least = "low" if pro else "minimal"
             level = {"none": least, "minimal": least, "xhigh": "high", "max": "high"}.get(effort, effort)
             amount = {"thinkingLevel": level.upper()}
-        return {**amount, "includeThoughts": True} if self.settings.reasons else amount
+        return {**amount, "includeThoughts": True} if self.settings.wants_reasoning else amount
 
     def user(self, parts: Sequence[Text | Image]) -> Json:
-        said = [
+        content = [
             {"text": part.text}
             if isinstance(part, Text)
             else {"inlineData": {"mimeType": part.media_type, "data": base64(part)}}
             for part in parts
         ]
-        return {"role": "user", "parts": said}
+        return {"role": "user", "parts": content}
 
     def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
-        said: list[Json] = []
-        ids: list[str | None] = []
+        content: list[Json] = []
+        responses: list[Json] = []
         for part in turn.parts:
             opaque = getattr(part, "opaque", None) or {}
             signature = opaque.get("signature")
             if isinstance(part, ToolCall):
-                if not ids and turn.origin != self.spec:
+                if not responses and turn.origin != self.spec:  # only a turn's first call must be signed
                     signature = UNSIGNED
-                ids.append(opaque.get("id"))  # only its own ids: it pairs the rest by name and order
-                call = present({"id": ids[-1], "name": part.name, "args": parse_arguments(part.arguments)})
-                said.append(present({"functionCall": call, "thoughtSignature": signature}))
-            elif isinstance(part, Text | Reasoning) and (signature or (isinstance(part, Text) and part.text)):
-                thought = isinstance(part, Reasoning) or None
-                said.append(present({"text": part.text, "thought": thought, "thoughtSignature": signature}))
-        answers = [
-            {"functionResponse": present({"id": call_id, "name": result.name, "response": _outcome(result)})}
-            for call_id, result in zip(ids, results, strict=True)
-        ]
-        return [{"role": "model", "parts": said}, *([{"role": "user", "parts": answers}] if answers else [])]
+                # Only ids that Gemini made are sent. It pairs the other calls with their results by name and order.
+                function = without_nones({"id": opaque.get("id"), "name": part.name})
+                call = {**function, "args": parse_arguments(part.arguments)}
+                content.append(without_nones({"functionCall": call, "thoughtSignature": signature}))
+                result = results[len(responses)]
+                outcome = {"error" if result.is_error else "output": result.content}
+                responses.append({"functionResponse": {**function, "response": outcome}})
+            elif isinstance(part, Reasoning) and signature:
+                content.append({"text": part.text, "thought": True, "thoughtSignature": signature})
+            elif isinstance(part, Text) and (part.text or signature):
+                content.append(without_nones({"text": part.text, "thoughtSignature": signature}))
+        model_turn = {"role": "model", "parts": content}
+        return [model_turn, {"role": "user", "parts": responses}] if responses else [model_turn]
 
 
-def _outcome(result: ToolResult) -> Json:
-    return {"error" if result.is_error else "output": result.content}
-
-
-class _Call(Shape):
+class _Call(WireStruct):
     id: str | None = None
     name: str | None = None
     args: Any = None
 
 
-class _Part(Shape, rename="camel"):
+class _Part(WireStruct, rename="camel"):
     text: str | None = None
     thought: bool | None = None
     thought_signature: str | None = None
     function_call: _Call | None = None
 
 
-class _Content(Shape):
+class _Content(WireStruct):
     parts: list[_Part] | None = None
 
 
-class _Candidate(Shape, rename="camel"):
+class _Candidate(WireStruct, rename="camel"):
     index: int | None = None
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
 
 
-class _Usage(Shape, rename="camel"):
+class _Usage(WireStruct, rename="camel"):
     prompt_token_count: Count = None
     candidates_token_count: Count = None
     cached_content_token_count: Count = None
     thoughts_token_count: Count = None
 
 
-class _Feedback(Shape, rename="camel"):
+class _Feedback(WireStruct, rename="camel"):
     block_reason: str | None = None
 
 
-class _Chunk(Frame, rename="camel"):
+class _Chunk(EventData, rename="camel"):
     candidates: list[_Candidate] | None = None
     usage_metadata: _Usage | None = None
     model_version: str | None = None
     prompt_feedback: _Feedback | None = None
 
 
-_FINISHES: dict[str, FinishReason] = {
-    "STOP": "stop",
-    "MAX_TOKENS": "length",
-    "CONTINUATION": "length",
-    **dict.fromkeys(
-        ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "LANGUAGE", "IMAGE_SAFETY"), "filtered"
-    ),
-}
+_FILTERED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "LANGUAGE", "IMAGE_SAFETY")
 
 
 class ReplyReader(Reader):
@@ -169,52 +148,59 @@ class ReplyReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self._key = 0
-        """Neighbouring pieces of text share it. A call or a signature has its own, to go back as it came."""
-        self._counts = _Usage()
+        """The key of the current block. Neighbouring pieces of text share one."""
 
-    def read(self, frame: _Chunk) -> None:
-        self.served_model = frame.model_version or self.served_model
-        if frame.usage_metadata:
-            self._read_usage(frame.usage_metadata)
-        if frame.prompt_feedback and (blocked := frame.prompt_feedback.block_reason):
-            self.fail(f"The prompt was blocked: {blocked}.", "filtered")
-        for candidate in frame.candidates or ():
-            if candidate.index:
-                continue
-            for part in (candidate.content.parts if candidate.content else None) or ():
+    def read(self, event: _Chunk) -> None:
+        self.served_model = event.model_version or self.served_model
+        if event.usage_metadata:
+            self._read_usage(event.usage_metadata)
+        if event.prompt_feedback and event.prompt_feedback.block_reason:
+            self.fail(f"The prompt was blocked: {event.prompt_feedback.block_reason}.", "filtered")
+        for candidate in event.candidates or ():
+            if not candidate.index:  # only the first candidate is the reply
+                self._read_candidate(candidate)
+
+    def _read_candidate(self, candidate: _Candidate) -> None:
+        if candidate.content:
+            for part in candidate.content.parts or ():
                 self._read_part(part)
-            reason = candidate.finish_reason
-            if reason in _FINISHES:
-                self.finish_with(_FINISHES[reason], closed=False)
-            elif reason and reason != "FINISH_REASON_UNSPECIFIED":
-                self.fail(f"The reply ended with {reason}. {candidate.finish_message or ''}", "malformed")
+        reason = candidate.finish_reason
+        if reason == "STOP":
+            self.finish_with("stop", closed=False)
+        elif reason in ("MAX_TOKENS", "CONTINUATION"):
+            self.finish_with("length", closed=False)
+        elif reason in _FILTERED:
+            self.finish_with("filtered", closed=False)
+        elif reason and reason != "FINISH_REASON_UNSPECIFIED":
+            self.fail(f"The reply ended with {reason}. {candidate.finish_message or ''}", "malformed")
 
     def _read_part(self, part: _Part) -> None:
-        draft, call, signature = self.draft, part.function_call, part.thought_signature
-        apart = bool(call or signature)
-        self._key += apart
+        call, signature = part.function_call, part.thought_signature
+        kind = Reasoning if part.thought else Text
+        if not call and not signature:
+            self.reply.add_text(self._key, part.text, kind)
+            return
+        # A call or a signed part gets a block of its own, because it must be sent back exactly as it came.
+        own_key = self._key + 1
+        self._key += 2
         if call:
-            block = draft.call(self._key, call.id, call.name, call.args)
-            block.opaque = present({"id": call.id or None, "signature": signature})
+            block = self.reply.add_call(own_key, call_id=call.id, name=call.name, arguments=call.args)
+            block.opaque = without_nones({"id": call.id or None, "signature": signature})
         else:
-            (draft.reasoning if part.thought else draft.text)(self._key, part.text)
-            if signature:
-                draft.block(Reasoning if part.thought else Text, self._key).opaque = {"signature": signature}
-        if apart:
-            draft.spend(len(signature or ""))
-            self._key += 1
+            self.reply.add_text(own_key, part.text, kind)
+            self.reply.block(kind, own_key).opaque = {"signature": signature}
+        self.reply.count_size(len(signature or ""))
 
     def _read_usage(self, new: _Usage) -> None:
         """These are running totals, and an event may leave some out."""
-        old = self._counts
-        if new == old:
+        if new == _Usage():
             return
-        counts = self._counts = _Usage(
-            new.prompt_token_count or old.prompt_token_count,
-            new.candidates_token_count or old.candidates_token_count,
-            new.cached_content_token_count or old.cached_content_token_count,
-            new.thoughts_token_count or old.thoughts_token_count,
+        old = self.usage or Usage()
+        thoughts = new.thoughts_token_count or old.reasoning_tokens
+        answer = new.candidates_token_count or old.output_tokens - old.reasoning_tokens
+        self.usage = Usage(
+            input_tokens=new.prompt_token_count or old.input_tokens,
+            output_tokens=answer + thoughts,
+            cache_read_tokens=new.cached_content_token_count or old.cache_read_tokens,
+            reasoning_tokens=thoughts,
         )
-        thoughts = counts.thoughts_token_count or 0
-        output = (counts.candidates_token_count or 0) + thoughts
-        self.usage = Usage(counts.prompt_token_count or 0, output, counts.cached_content_token_count or 0, 0, thoughts)

@@ -1,35 +1,238 @@
-"""What reading a reply has in common across protocols: bytes in, deltas out, and at last one verdict.
+"""Reading a reply, in the three stages that every protocol shares.
 
-A reply is an answer only if `finish` is set and `failure` is not. Deltas that came before a failure are
-still handed on, so the outcome does not depend on how the bytes were split.
+`EventParser` splits bytes into server-sent events. A protocol's `Reader` decodes each event. `ReplyBuilder`
+collects the text, reasoning and tool calls, and makes a delta of each piece.
+
+A reply is an answer only if `Reader.finish` is set and `Reader.failure` is not. Deltas that came before a failure
+are still handed on, so the outcome does not depend on how the bytes were split.
 """
 
 import json
+import os
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from collections.abc import Hashable
 from time import monotonic
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError
-from nbfallback.events import ModelEvent
-from nbfallback.messages import FinishReason, Message, Response, ToolCall, Usage
+from nbfallback.events import ModelEvent, ReasoningDelta, TextDelta, ToolCallDelta
+from nbfallback.messages import FinishReason, Json, Message, Part, Reasoning, Response, Text, ToolCall, Usage
 from nbfallback.providers.failures import failure_in_stream, plain_text
-from nbfallback.providers.wire.draft import Draft
-from nbfallback.providers.wire.sse import EventParser
 from nbfallback.text import well_formed
 
+MAX_EVENT_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
+MAX_REPLY_SIZE = 16_000_000
+"""In characters. The longest replies that models can write are a tenth of this."""
+DELTA_OVERHEAD, BLOCK_OVERHEAD = 16, 1000
+"""What each delta and each block counts towards that size, so that a flood of tiny ones is bounded too."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
+BlockKind = type[Text | Reasoning | ToolCall]
+_decode_object = msgspec.json.Decoder(Json).decode
 
 
-class Shape(msgspec.Struct, gc=False):
+def parse_arguments(arguments: str) -> Json | None:
+    """A call's arguments, or None unless they are one whole JSON object."""
+    try:
+        return _decode_object(arguments)
+    except (ValueError, RecursionError):
+        return None
+
+
+class EventParser:
+    """It works on bytes, so only CR and LF end a line: U+2028 inside a JSON string does not."""
+
+    def __init__(self) -> None:
+        self.stray = bytearray()
+        """Lines that belong to no event, such as a bare JSON error or an HTML page."""
+        self._partial_line = bytearray()
+        self._after_cr = False
+        self._name = b""
+        self._data: bytes | bytearray | None = None
+
+    def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
+        """The name, which may be empty, and the data of each event that this chunk completes."""
+        if not chunk:
+            return []
+        lines = chunk.splitlines()
+        if self._after_cr and chunk.startswith(b"\n"):  # a CRLF was split between two chunks
+            del lines[0]
+        self._after_cr = chunk.endswith(b"\r")
+        rest = lines.pop() if chunk[-1] not in b"\r\n" else b""
+        if lines and self._partial_line:
+            lines[0] = bytes(self._partial_line) + lines[0]
+            self._partial_line.clear()
+        if rest:
+            _append_within_limit(self._partial_line, rest)
+        events = []
+        for line in lines:
+            if not line:
+                if self._data:
+                    events.append((self._name, bytes(self._data)))
+                self._name, self._data = b"", None
+            elif self._data is None and line.startswith(b"data: "):
+                self._data = line.removeprefix(b"data: ")  # nearly every line, so it skips the general case
+            else:
+                self._field(line)
+        return events
+
+    def end(self) -> list[tuple[bytes, bytes]]:
+        """The last event, if no blank line followed it. Its data may be cut short."""
+        return self.feed(b"\n\n\n")
+
+    def _field(self, line: bytes) -> None:
+        line = line.removeprefix(BOM_UTF8)
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"event":
+            self._name = value.strip()
+        elif field in (b"data", b"error"):
+            if field == b"error":  # older llama.cpp builds report failures so
+                self._name = field
+            if self._data is None:
+                self._data = value
+            else:
+                if not isinstance(self._data, bytearray):
+                    self._data = bytearray(self._data)
+                _append_within_limit(self._data, b"\n" + value)
+        elif field not in (b"", b"id", b"retry"):
+            _append_within_limit(self.stray, line + b"\n")
+
+
+def _append_within_limit(buffer: bytearray, more: bytes) -> None:
+    buffer += more
+    if len(buffer) > MAX_EVENT_BYTES:
+        buffer.clear()
+        raise ModelError(f"The server sent over {MAX_EVENT_BYTES >> 20} MB with no end of an event.", kind="malformed")
+
+
+class Block(msgspec.Struct):
+    """One text, reasoning or tool call of a reply."""
+
+    kind: BlockKind
+    position: int
+    """How many tool calls came before it."""
+    pieces: list[str] = []
+    opaque: Json = {}
+    id: str = ""
+    name: str = ""
+    cut_off: bool = False
+    high_surrogate: str = ""
+    """The first half of a character whose second half should come in the next piece."""
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+class ReplyBuilder:
+    """An assistant turn as it streams in. Pieces with the same kind and key belong to one block."""
+
+    def __init__(self) -> None:
+        self.events: list[ModelEvent] = []
+        """Deltas that have not been handed on yet."""
+        self.blocks: dict[tuple[BlockKind, Hashable], Block] = {}
+        self.has_surrogates = False
+        self.call_count = 0
+        self._size = 0
+
+    def block(self, kind: BlockKind, key: Hashable) -> Block:
+        block = self.blocks.get((kind, key))
+        if block is None:
+            self.count_size(BLOCK_OVERHEAD)
+            block = self.blocks[kind, key] = Block(kind, self.call_count)
+            if kind is ToolCall:
+                self.call_count += 1
+        return block
+
+    def add_text(self, key: Hashable, text: str | None, kind: BlockKind = Text) -> None:
+        """Add to a block of text or, if `kind` says so, of reasoning."""
+        piece = self._add_piece(self.block(kind, key), text) if text else ""
+        if piece:
+            self.events.append(TextDelta(piece) if kind is Text else ReasoningDelta(piece))
+
+    def add_call(
+        self, key: Hashable, *, call_id: str | None = None, name: str | None = None, arguments: Any = None
+    ) -> Block:
+        """Add to a call. The first id and name stand, and `arguments` is a piece of JSON text or a whole value."""
+        block = self.block(ToolCall, key)
+        new_name = well_formed(name) if name and not block.name else ""
+        block.name += new_name
+        if call_id and not block.id:
+            block.id = call_id
+        if arguments and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        piece = self._add_piece(block, arguments) if arguments else ""
+        if new_name or piece:
+            self.count_size(len(new_name) + len(call_id or ""))
+            self.events.append(ToolCallDelta(block.position, new_name, piece))
+        return block
+
+    def _add_piece(self, block: Block, text: str) -> str:
+        self.count_size(len(text) + DELTA_OVERHEAD)
+        if self.has_surrogates:  # a server may split the two halves of an emoji between deltas
+            text, block.high_surrogate = block.high_surrogate + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, block.high_surrogate = text[:-1], text[-1]
+            text = well_formed(text)
+        block.pieces.append(text)
+        return text
+
+    def count_size(self, characters: int) -> None:
+        """Count something that is kept in memory towards the limit of a reply."""
+        self._size += characters
+        if self._size > MAX_REPLY_SIZE:
+            raise ModelError(f"The reply passed the limit of {MAX_REPLY_SIZE:,} characters.", kind="malformed")
+
+    def flush_surrogates(self) -> None:
+        """The stream has ended, so each half character that is still waiting becomes a replacement character."""
+        for (kind, key), block in self.blocks.items():
+            if block.high_surrogate:
+                block.high_surrogate = ""
+                if kind is ToolCall:
+                    self.add_call(key, arguments="\ufffd")
+                else:
+                    self.add_text(key, "\ufffd", kind)
+
+    @property
+    def has_output(self) -> bool:
+        return any(block.pieces or block.name for block in self.blocks.values())
+
+    def text_so_far(self) -> str:
+        return "".join(block.content for block in self.blocks.values() if block.kind is Text)
+
+    def parts(self, *, cut_short: bool) -> tuple[Part, ...]:
+        blocks = [block for block in self.blocks.values() if block.pieces or block.name or block.opaque]
+        calls = [block for block in blocks if block.kind is ToolCall]
+        parts: list[Part] = []
+        used_ids: set[str] = set()
+        for block in blocks:
+            content, opaque = block.content, block.opaque or None
+            if block.kind is Text:
+                parts.append(Text(content, opaque))
+            elif block.kind is Reasoning:
+                parts.append(Reasoning(content, opaque))
+            else:
+                call_id = block.id if block.id and block.id not in used_ids else os.urandom(5).hex()[:9]
+                used_ids.add(call_id)
+                # The last call may look whole and not be: some servers close its brackets themselves.
+                unfinished = cut_short and (block is calls[-1] or parse_arguments(content) is None)
+                cut_off = block.cut_off or unfinished
+                arguments = "{}" if not cut_off and content.strip() in ("", "null") else content
+                parts.append(ToolCall(call_id, block.name, arguments, cut_off=cut_off, opaque=opaque))
+        return tuple(parts)
+
+
+class WireStruct(msgspec.Struct, gc=False):
     """The fields that we read from a provider's JSON. Any may be missing or null."""
 
 
-class Frame(Shape):
-    """One event's data."""
+class EventData(WireStruct):
+    """The JSON of one event."""
 
     error: Any = None
 
@@ -39,12 +242,14 @@ class Frame(Shape):
 
 
 class Reader(ABC):
+    """Reads one reply. A protocol supplies the `decoder` of its events, and `read`."""
+
     decoder: ClassVar[msgspec.json.Decoder[Any]]
-    event_names: ClassVar[tuple[str, ...]] = ("", "message")
-    """Events that must be readable. One of any other name may hold anything."""
+    essential_events: ClassVar[tuple[str, ...]] = ("", "message")
+    """An event with one of these names fails the reply if it can't be decoded. Any other is skipped."""
 
     def __init__(self) -> None:
-        self.draft = Draft()
+        self.reply = ReplyBuilder()
         self.usage: Usage | None = None
         self.served_model: str | None = None
         self.finish: FinishReason | None = None
@@ -53,14 +258,15 @@ class Reader(ABC):
         """The protocol's last event has come."""
         self.failure: ModelError | None = None
         self._parser = EventParser()
-        self._room = MAX_BODY_BYTES
+        self._bytes_read = 0
 
     @abstractmethod
-    def read(self, frame: Any) -> None:
-        """Add one decoded event to the draft."""
+    def read(self, event: Any) -> None:
+        """Add one decoded event to the reply."""
 
-    def read_done(self) -> None:  # noqa: B027
-        """`data: [DONE]` has come. Gateways add it to every protocol, but it proves something in only one."""
+    def read_done(self) -> None:
+        """`data: [DONE]` has come. Gateways add it to every protocol, but only in Chat Completions is it a finish."""
+        return
 
     def finish_with(self, reason: FinishReason, *, closed: bool) -> None:
         self.finish, self.closed, self.finished_at = reason, closed, monotonic()
@@ -69,80 +275,80 @@ class Reader(ABC):
         self.failure = ModelError(message, kind=kind)
 
     def feed(self, chunk: bytes) -> list[ModelEvent]:
+        """The deltas that this chunk completes."""
         try:
-            self._room -= len(chunk)
-            if self._room < 0:
+            self._bytes_read += len(chunk)
+            if self._bytes_read > MAX_BODY_BYTES:
                 raise ModelError(f"The reply passed the limit of {MAX_BODY_BYTES >> 20} MB.", kind="malformed")
             for name, data in self._parser.feed(chunk):
-                if self.failure is None and not self.closed and not self._event(name, data):
+                if self.failure or self.closed:
+                    break
+                if not self._read_event(name, data):
                     self.fail(f"An event is not what the protocol promises: {plain_text(data)}", "malformed")
         except ModelError as error:
             self.failure = error
-        events, self.draft.events = self.draft.events, []
+        events, self.reply.events = self.reply.events, []
         return events
 
     def end(self) -> list[ModelEvent]:
-        """No more bytes will come. An event that they stopped inside counts for nothing."""
+        """The last deltas, once no more bytes will come. An event that was cut short is ignored."""
         try:
             if self.failure is None and not self.closed:
                 for name, data in self._parser.end():
-                    self._event(name, data)
+                    self._read_event(name, data)
             self._read_stray(bytes(self._parser.stray).strip())
-            self.draft.release_held()
+            self.reply.flush_surrogates()
         except ModelError as error:
             self.failure = error
-        return self.draft.events
+        return self.reply.events
 
     def _read_stray(self, stray: bytes) -> None:
         """Gemini reports errors as bare JSON, and a server that does not stream sends one whole object."""
         if not stray or self.failure:
             return
-        self._event(b"", stray)
+        self._read_event(b"", stray)
         cut_inside_a_field_name = b"data".startswith(stray) or b"event".startswith(stray)
-        if not (self.finish or self.failure or self.draft.blocks or cut_inside_a_field_name):
+        if not (self.finish or self.failure or self.reply.blocks or cut_inside_a_field_name):
             self.fail(f"The reply is not an event stream: {plain_text(stray)}", "malformed")
 
-    def _event(self, name: bytes, data: bytes) -> bool:
-        """Whether it could be read."""
+    def _read_event(self, name: bytes, data: bytes) -> bool:
+        """Returns False for an essential event that can't be decoded."""
         try:
-            frame = self.decoder.decode(data)
+            event = self.decoder.decode(data)
         except (ValueError, RecursionError):
-            return self._unusual_event(name, data)
-        self._read(name, data, frame)
+            value = None
+            try:
+                # Python's own parser is slower, but it accepts lone surrogates, which the builder then mends.
+                value = json.loads(data.decode(errors="replace"))
+                event = msgspec.convert(value, self.decoder.type, strict=False)
+            except (ValueError, RecursionError):
+                return self._read_undecodable(name, data, fields=value if isinstance(value, dict) else {})
+            self.reply.has_surrogates = True
+        self.read(event)  # even an error may carry usage
+        if event.failed or name == b"error":
+            self.failure = failure_in_stream(data)
         return True
 
-    def _read(self, name: bytes, data: bytes, frame: Frame) -> None:
-        self.read(frame)  # even an error may carry usage
-        if frame.failed or name == b"error":
-            self.failure = failure_in_stream(data)
-
-    def _unusual_event(self, name: bytes, data: bytes) -> bool:
+    def _read_undecodable(self, name: bytes, data: bytes, fields: Json) -> bool:
         if data.strip() == b"[DONE]":
             self.read_done()
-            return True
-        value = None
-        try:
-            # Python's parser lets lone surrogates through, and the draft mends them.
-            value = json.loads(data.decode(errors="replace"))
-            frame = msgspec.convert(value, self.decoder.type, strict=False)
-        except (ValueError, RecursionError):
-            fields = value if isinstance(value, dict) else {}
-            if name == b"error" or fields.get("error"):
-                self.failure = failure_in_stream(data)
-                return True
-            return (name.decode(errors="replace") or fields.get("type", "")) not in self.event_names or data.isspace()
-        self.draft.has_surrogates = True
-        self._read(name, data, frame)
+        elif name == b"error" or fields.get("error"):
+            self.failure = failure_in_stream(data)
+        elif not data.isspace():
+            event_name = name.decode(errors="replace") or fields.get("type", "")
+            return event_name not in self.essential_events
         return True
 
     def response(self, spec: str, cost: float | None) -> Response:
         assert self.finish is not None
         cut_short = self.finish in ("length", "filtered")
-        parts = self.draft.parts(cut_short=cut_short)
-        calls = any(isinstance(part, ToolCall) for part in parts)
-        reason: FinishReason = self.finish if cut_short else "tool_calls" if calls else "stop"
-        response = Response(Message("assistant", parts, spec), reason, spec, self.served_model, self.usage, cost)
-        if self.draft.has_surrogates:  # in ids, names and signatures too
+        parts = self.reply.parts(cut_short=cut_short)
+        reason = self.finish
+        if not cut_short:
+            reason = "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
+        message = Message("assistant", parts, origin=spec)
+        response = Response(message, reason, model=spec, served_model=self.served_model, usage=self.usage, cost=cost)
+        if self.reply.has_surrogates:  # ids and signatures may hold some too
             text = json.dumps(msgspec.to_builtins(response), ensure_ascii=False)
             return msgspec.convert(json.loads(well_formed(text)), Response)
         return response

@@ -1,32 +1,51 @@
-"""What writing a request has in common across protocols.
+"""Writing a request, as far as every protocol does it alike.
 
-Each turn is encoded once and kept on its `Message`, so a step of a long run costs only a join.
+A history may hold turns that other models wrote, so each turn is first made valid for the model that will read it.
+The same history always gives the same request. Each turn is encoded once and cached on its `Message`, so a step
+of a long run costs only a join.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Any
+from hashlib import blake2b
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import msgspec
 
-from nbfallback.messages import Image, Json, Message, Request, Text, ToolResult
-from nbfallback.providers.handoff import NO_REPLY, paired_results, portable_turn
+from nbfallback.messages import Image, Json, Message, Part, Reasoning, Request, Text, ToolCall, ToolResult
 from nbfallback.providers.presets import Dialect
 from nbfallback.providers.settings import Settings
+from nbfallback.providers.wire.reader import parse_arguments
+from nbfallback.providers.wire.schemas import safe_name
 from nbfallback.text import well_formed
+
+NO_REPLY = Message("assistant", (Text("(no reply)"),))
+UNKNOWN_OUTCOME = "This call was interrupted. Its outcome is unknown."
+
+
+class _EncodedTurn(NamedTuple):
+    """An assistant turn and its tool results, with what their encoding depends on."""
+
+    position: int
+    results: Message | None
+    call_ids: list[str]
+    data: bytes
 
 
 class Writer(ABC):
     history_field: str
     path: str
-    id_rule = r"[A-Za-z0-9_-]{1,64}"
-    alternates = False
+    call_id_pattern = r"[A-Za-z0-9_-]{1,64}"
+    roles_must_alternate = False
     """A user turn can't follow tool results directly."""
 
     def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect) -> None:
         self.spec, self.model, self.settings, self.dialect = spec, model, settings, dialect
+        self._cache_key = f"{spec} {self.history_field}"
 
     @abstractmethod
     def options(self, request: Request) -> Json:
@@ -37,7 +56,7 @@ class Writer(ABC):
 
     @abstractmethod
     def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
-        """A portable turn, followed by the results of its calls."""
+        """An assistant turn that is valid for this model, followed by the results of its calls."""
 
     def preamble(self, request: Request) -> list[Json]:
         """What goes into the history ahead of its first turn."""
@@ -48,48 +67,81 @@ class Writer(ABC):
         return given
 
     def body(self, request: Request) -> bytes:
-        options = encode(_merged(present(self.options(request)), self.settings.extra_body or {}))
+        options = encode(_merged(without_nones(self.options(request)), self.settings.extra_body or {}))
         history = b",".join([*map(encode, self.preamble(request)), *self._history(request.messages)])
+        # The history is already bytes, so it is spliced in as the first field of the options' object.
         rest = b"}" if options == b"{}" else b"," + options[1:]
         return b'{"%b":[%b]%b' % (self.history_field.encode(), history, rest)
 
     def _history(self, messages: Sequence[Message]) -> list[bytes]:
         encoded: list[bytes] = []
-        taken: set[str] = set()
-        key = f"{self.spec} {self.history_field}"
-        ids: Sequence[str] = ()
-        for index, (turn, following) in enumerate(zip(messages, [*messages[1:], None], strict=False)):
+        used_ids: set[str] = set()
+        after_results = False
+        for position, (turn, following) in enumerate(zip_longest(messages, messages[1:])):
             if turn.role == "assistant":
-                answer = following if following and following.role == "tool" else None
-                # Ids depend on where the turn stands, and one Message may stand in several histories.
-                kept = turn.encodings.get(key)
-                if kept is None or kept[0] != index or kept[1] is not answer or not taken.isdisjoint(kept[2]):
-                    kept = turn.encodings[key] = (index, answer, *self._exchange(turn, answer, index, taken))
-                ids = kept[2]
-                taken.update(ids)
-                encoded.append(kept[3])
+                results = following if following and following.role == "tool" else None
+                assistant = self._encoded_assistant(turn, results, position, used_ids)
+                encoded.append(assistant.data)
+                used_ids.update(assistant.call_ids)
+                after_results = bool(assistant.call_ids)
             elif turn.role == "user":
-                if ids and self.alternates:
+                if after_results and self.roles_must_alternate:
                     encoded += map(encode, self.assistant(NO_REPLY, ()))
-                ids = ()
-                if key not in turn.encodings:
-                    turn.encodings[key] = encode(self.user(_said(turn)))
-                encoded.append(turn.encodings[key])
+                after_results = False
+                if self._cache_key not in turn.encodings:
+                    turn.encodings[self._cache_key] = encode(self.user(_user_parts(turn)))
+                encoded.append(turn.encodings[self._cache_key])
         return encoded
 
-    def _exchange(self, turn: Message, answer: Message | None, index: int, taken: set[str]) -> tuple[list[str], bytes]:
-        turn = portable_turn(turn, index, self.spec, self.id_rule, taken)
-        calls = turn.tool_calls
-        return [call.id for call in calls], encode(self.assistant(turn, paired_results(calls, answer)))[1:-1]
+    def _encoded_assistant(self, turn: Message, results: Message | None, position: int, used: set[str]) -> _EncodedTurn:
+        # One Message may be in several histories, with other results or after other call ids.
+        cached: _EncodedTurn | None = turn.encodings.get(self._cache_key)
+        if cached and cached.position == position and cached.results is results and used.isdisjoint(cached.call_ids):
+            return cached
+        valid = self._valid_turn(turn, position, used)
+        items = self.assistant(valid, _paired_results(valid.tool_calls, results))
+        encoded = _EncodedTurn(position, results, [call.id for call in valid.tool_calls], b",".join(map(encode, items)))
+        turn.encodings[self._cache_key] = encoded
+        return encoded
+
+    def _valid_turn(self, turn: Message, position: int, used_ids: set[str]) -> Message:
+        """The turn without another model's reasoning and signatures, with well-formed calls, and never empty."""
+        is_own = turn.origin == self.spec
+        parts: list[Part] = []
+        ids: set[str] = set()
+        for index, part in enumerate(turn.parts):
+            if isinstance(part, ToolCall):
+                call_id, salt = part.id, f"{position}:{index}"
+                while call_id in used_ids or call_id in ids or not re.fullmatch(self.call_id_pattern, call_id):
+                    salt += f":{call_id!a}"
+                    call_id = blake2b(salt.encode()).hexdigest()[:9]  # nine alphanumerics fit every pattern
+                ids.add(call_id)
+                arguments = "{}" if part.cut_off or parse_arguments(part.arguments) is None else part.arguments
+                name = safe_name(part.name) or "unnamed"
+                parts.append(ToolCall(call_id, name, arguments, opaque=part.opaque if is_own else None))
+            elif is_own and isinstance(part, Text | Reasoning):
+                parts.append(part)
+            elif isinstance(part, Text) and part.text:
+                parts.append(Text(part.text))
+        valid = Message("assistant", tuple(parts), turn.origin)
+        return valid if ids or valid.text.strip() else NO_REPLY
 
 
-def _said(turn: Message) -> list[Text | Image]:
-    """A user turn's parts. Providers refuse blank ones."""
-    parts = [p for p in turn.parts if isinstance(p, Image) or (isinstance(p, Text) and p.text.strip())]
+def _paired_results(calls: Sequence[ToolCall], results: Message | None) -> list[ToolResult]:
+    """One result for each call, matched by position, since a provider's ids may repeat."""
+    given = (part for part in results.parts if isinstance(part, ToolResult)) if results else iter(())
+    unknown = ToolResult("", "", UNKNOWN_OUTCOME, is_error=True)
+    return [msgspec.structs.replace(next(given, unknown), call_id=call.id, name=call.name) for call in calls]
+
+
+def _user_parts(turn: Message) -> list[Text | Image]:
+    """Providers refuse blank text, and a turn with no parts."""
+    parts = [part for part in turn.parts if isinstance(part, Image) or (isinstance(part, Text) and part.text.strip())]
     return parts or [Text("(empty message)")]
 
 
 def _merged(body: Json, extra: Json) -> Json:
+    """The body with the user's `extra_body` merged into it."""
     for name, value in extra.items():
         if value is None:
             body.pop(name, None)
@@ -109,7 +161,7 @@ def encode(value: Any) -> bytes:
         return well_formed(json.dumps(value, ensure_ascii=False)).encode()
 
 
-def present(fields: Json) -> Json:
+def without_nones(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from nbfallback.messages import Json, OutputSpec, Request
 
 _KEPT = ("type", "title", "description", "enum", "const")
+_UNSUPPORTED = ("prefixItems", "allOf", "patternProperties")
 _REBUILT = ("properties", "required", "additionalProperties", "items", "anyOf", "oneOf", "$defs", "discriminator")
 
 
@@ -26,14 +27,19 @@ def system_with_schema(request: Request) -> str | None:
     return f"{request.system}\n\n{instruction}" if request.system else instruction
 
 
-def is_object(output: OutputSpec) -> bool:
-    return output.schema.get("type") == "object"
+def object_output(request: Request) -> OutputSpec | None:
+    """The request's output, if it is a JSON object. OpenAI's protocols enforce no other kind."""
+    return request.output if request.output and request.output.schema.get("type") == "object" else None
+
+
+def safe_name(name: str) -> str:
+    """A tool's or a schema's name, in the characters and length that every provider takes."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
 
 
 def openai_format(output: OutputSpec) -> Json:
     strict = strict_schema(output.schema)
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", output.name)[:64] or "output"
-    return {"name": name, "schema": strict or output.schema, "strict": strict is not None}
+    return {"name": safe_name(output.name) or "output", "schema": strict or output.schema, "strict": strict is not None}
 
 
 def strict_schema(schema: Json) -> Json | None:
@@ -49,7 +55,7 @@ def strict_schema(schema: Json) -> Json | None:
 
 
 def _strict(node: Any) -> Json:
-    if not isinstance(node, dict) or not node.keys().isdisjoint({"prefixItems", "allOf", "patternProperties"}):
+    if not isinstance(node, dict) or any(key in node for key in _UNSUPPORTED):
         raise _OpenSchemaError
     strict: Json = {key: node[key] for key in _KEPT if key in node}
     if "$ref" in node:

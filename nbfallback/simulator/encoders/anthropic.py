@@ -8,8 +8,19 @@ from msgspec import Meta, Struct
 
 from nbfallback.errors import ModelError
 from nbfallback.messages import FinishReason, Json, Part, Request, Text, ToolCall, ToolResult, ToolSpec, Usage
-from nbfallback.simulator.speakers.base import SIGNATURE, Asked, Block, Role, Speaker, frame, history
-from nbfallback.simulator.speakers.shapes import IMAGE, Content, Format, text_of
+from nbfallback.simulator.encoders.base import (
+    IMAGE,
+    SIGNATURE,
+    Block,
+    Content,
+    Format,
+    ParsedRequest,
+    ResponseEncoder,
+    Role,
+    sse_event,
+    text_of,
+    to_messages,
+)
 
 _REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "filtered": "refusal"}
 _DELTAS = {
@@ -66,9 +77,10 @@ class _Body(Struct):
     stream: bool = False
 
 
-def _turns(messages: list[_Message]) -> Iterator[tuple[Role, Part]]:
+def _parts_with_roles(messages: list[_Message]) -> Iterator[tuple[Role, Part]]:
     for message in messages:
-        for block in [_Block("text", message.content)] if isinstance(message.content, str) else message.content:
+        blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
+        for block in blocks:
             if block.type == "tool_result":
                 yield "tool", ToolResult(block.tool_use_id, "", text_of(block.content), block.is_error)
             elif block.type == "tool_use":
@@ -77,22 +89,22 @@ def _turns(messages: list[_Message]) -> Iterator[tuple[Role, Part]]:
                 yield message.role, IMAGE if block.type in ("image", "document") else Text(block.text)
 
 
-class AnthropicSpeaker(Speaker):
+class AnthropicEncoder(ResponseEncoder):
     protocol = "anthropic"
 
     @staticmethod
-    def read(path: str, body: bytes) -> Asked:
+    def parse_request(path: str, body: bytes) -> ParsedRequest:
         sent = msgspec.json.decode(body, type=_Body)
         request = Request(
-            history(_turns(sent.messages)),
+            to_messages(_parts_with_roles(sent.messages)),
             text_of(sent.system) or None,
             tuple(ToolSpec(tool.name, tool.description, tool.input_schema) for tool in sent.tools or ()),
             sent.output_config.format.spec if sent.output_config.format else None,
         )
-        return Asked(sent.model, request, sent.stream, sent.max_tokens)
+        return ParsedRequest(sent.model, request, sent.stream, sent.max_tokens)
 
     @staticmethod
-    def refusal(error: ModelError) -> tuple[int, Json]:
+    def error_response(error: ModelError) -> tuple[int, Json]:
         status = error.http_status or 529
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         fields: Json = {"type": kind, "message": error.message}
@@ -100,30 +112,31 @@ class AnthropicSpeaker(Speaker):
             fields["details"] = {"error_code": "enforced_spend_limit_reached"}
         return status, {"type": "error", "error": fields, "request_id": "req_sim"}
 
-    def whole(self, reason: FinishReason, usage: Usage) -> Json:
+    def whole_reply(self, reason: FinishReason, usage: Usage) -> Json:
         return self._message([_block(block) for block in self.blocks], _REASONS[reason], usage)
 
-    def interruption(self, error: ModelError) -> bytes:
-        return frame(self.refusal(error)[1], "error")
+    def stream_error(self, error: ModelError) -> bytes:
+        _, body = self.error_response(error)
+        return sse_event(body, "error")
 
-    def opening(self) -> bytes:
+    def stream_start(self) -> bytes:
         return _event("message_start", message=self._message([], None, Usage())) + _event("ping")
 
-    def _begin(self, block: Block) -> bytes:
+    def _block_start(self, block: Block) -> bytes:
         return _event("content_block_start", index=block.index, content_block=_block(block))
 
-    def _piece(self, block: Block, text: str) -> bytes:
+    def _block_delta(self, block: Block, text: str) -> bytes:
         kind, field = _DELTAS[block.kind]
         return _event("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
-    def _end(self, block: Block) -> bytes:
+    def _block_end(self, block: Block) -> bytes:
         stop = _event("content_block_stop", index=block.index)
         if block.kind != "reasoning":
             return stop
         signature = {"type": "signature_delta", "signature": SIGNATURE}
         return _event("content_block_delta", index=block.index, delta=signature) + stop
 
-    def _closing(self, reason: FinishReason, usage: Usage) -> bytes:
+    def _final_events(self, reason: FinishReason, usage: Usage) -> bytes:
         delta = {"stop_reason": _REASONS[reason], "stop_sequence": None}
         return _event("message_delta", delta=delta, usage=_usage(usage)) + _event("message_stop")
 
@@ -132,7 +145,7 @@ class AnthropicSpeaker(Speaker):
             "id": "msg_sim",
             "type": "message",
             "role": "assistant",
-            "model": self.asked.model,
+            "model": self.parsed.model,
             "content": content,
             "stop_reason": reason,
             "stop_sequence": None,
@@ -141,7 +154,7 @@ class AnthropicSpeaker(Speaker):
 
 
 def _event(kind: str, **fields: object) -> bytes:
-    return frame({"type": kind, **fields}, kind)
+    return sse_event({"type": kind, **fields}, kind)
 
 
 def _block(block: Block) -> Json:

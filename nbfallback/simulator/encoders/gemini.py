@@ -20,8 +20,17 @@ from nbfallback.messages import (
     ToolSpec,
     Usage,
 )
-from nbfallback.simulator.speakers.base import SIGNATURE, Asked, Block, Role, Speaker, frame, history
-from nbfallback.simulator.speakers.shapes import IMAGE, Limit
+from nbfallback.simulator.encoders.base import (
+    IMAGE,
+    SIGNATURE,
+    Block,
+    ParsedRequest,
+    ResponseEncoder,
+    Role,
+    TokenLimit,
+    sse_event,
+    to_messages,
+)
 
 _REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "filtered": "SAFETY"}
 _STATUSES = {
@@ -67,13 +76,18 @@ class _Declaration(_Camel):
     # Google's own SDK sends this one field in its other accepted spelling.
     snake_case_schema: Json | None = msgspec.field(default=None, name="parameters_json_schema")
 
+    @property
+    def spec(self) -> ToolSpec:
+        schema = self.parameters_json_schema or self.snake_case_schema or self.parameters
+        return ToolSpec(self.name, self.description, schema or {})
+
 
 class _Tool(_Camel):
     function_declarations: tuple[_Declaration, ...] = ()
 
 
 class _Config(_Camel):
-    max_output_tokens: Limit = None
+    max_output_tokens: TokenLimit = None
     response_schema: Json | None = None
     response_json_schema: Json | None = None
 
@@ -89,7 +103,7 @@ class _Body(_Camel):
     generation_config: _Config = msgspec.field(default_factory=_Config)
 
 
-def _turns(contents: list[_Content]) -> Iterator[tuple[Role, Part]]:
+def _parts_with_roles(contents: list[_Content]) -> Iterator[tuple[Role, Part]]:
     # Ids are optional here, so the nth result of a function answers its nth call.
     calls, results = Counter[str](), Counter[str]()
     for content in contents:
@@ -103,42 +117,36 @@ def _turns(contents: list[_Content]) -> Iterator[tuple[Role, Part]]:
                 response = result.response or {}
                 value = next(iter(response.values())) if len(response) == 1 else response
                 call_id = f"{result.name} {results[result.name]}"
-                yield "tool", ToolResult(call_id, "", _as_text(value), "error" in response)
+                yield "tool", ToolResult(call_id, "", _as_text(value), is_error="error" in response)
+            elif part.text is None:
+                yield role, IMAGE
             else:
-                yield role, IMAGE if part.text is None else Text("" if part.thought else part.text)
+                yield role, Text("" if part.thought else part.text)
 
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-class GeminiSpeaker(Speaker):
+class GeminiEncoder(ResponseEncoder):
     protocol = "gemini"
 
     @staticmethod
-    def read(path: str, body: bytes) -> Asked:
+    def parse_request(path: str, body: bytes) -> ParsedRequest:
         model, _, method = path.partition("/models/")[2].rpartition(":")
         sent = msgspec.json.decode(body, type=_Body)
         config = sent.generation_config
         schema = config.response_json_schema or config.response_schema
         request = Request(
-            history(_turns(sent.contents)),
+            to_messages(_parts_with_roles(sent.contents)),
             "".join(part.text or "" for part in sent.system_instruction.parts) or None,
-            tuple(
-                ToolSpec(
-                    f.name,
-                    f.description,
-                    f.parameters_json_schema or f.snake_case_schema or f.parameters or {},
-                )
-                for tool in sent.tools
-                for f in tool.function_declarations
-            ),
+            tuple(function.spec for tool in sent.tools for function in tool.function_declarations),
             OutputSpec("output", schema) if schema else None,
         )
-        return Asked(model, request, method == "streamGenerateContent", config.max_output_tokens)
+        return ParsedRequest(model, request, method == "streamGenerateContent", config.max_output_tokens)
 
     @staticmethod
-    def refusal(error: ModelError) -> tuple[int, Json]:
+    def error_response(error: ModelError) -> tuple[int, Json]:
         status, message = error.http_status or 503, error.message
         details: list[Json] = []
         if status == 429:
@@ -151,28 +159,22 @@ class GeminiSpeaker(Speaker):
         name = _STATUSES.get(status, "INTERNAL" if status >= 500 else "INVALID_ARGUMENT")
         return status, {"error": {"code": status, "message": message, "status": name, "details": details}}
 
-    def whole(self, reason: FinishReason, usage: Usage) -> Json:
-        return self._last([part for block in self.blocks for part in _parts(block, block.text)], reason, usage)
+    def whole_reply(self, reason: FinishReason, usage: Usage) -> Json:
+        return self._last_chunk([part for block in self.blocks for part in _parts(block, block.text)], reason, usage)
 
-    def interruption(self, error: ModelError) -> bytes:
-        return frame(self.refusal(error)[1])
+    def _block_delta(self, block: Block, text: str) -> bytes:
+        return b"" if block.kind == "call" else sse_event(self._chunk(_parts(block, text)))
 
-    def opening(self) -> bytes:
-        return b""
-
-    def _piece(self, block: Block, text: str) -> bytes:
-        return b"" if block.kind == "call" else frame(self._reply(_parts(block, text)))
-
-    def _end(self, block: Block) -> bytes:
+    def _block_end(self, block: Block) -> bytes:
         parts = _parts(block, "") if block.kind == "call" else []
-        return frame(self._reply(parts)) if parts else b""
+        return sse_event(self._chunk(parts)) if parts else b""
 
-    def _closing(self, reason: FinishReason, usage: Usage) -> bytes:
-        return frame(self._last([{"text": ""}], reason, usage))
+    def _final_events(self, reason: FinishReason, usage: Usage) -> bytes:
+        return sse_event(self._last_chunk([{"text": ""}], reason, usage))
 
-    def _last(self, parts: list[Json], reason: FinishReason, usage: Usage) -> Json:
-        broken = reason != "length" and any(b.kind == "call" and b.arguments is None for b in self.blocks)
-        reply = self._reply(parts, finishReason="MALFORMED_FUNCTION_CALL" if broken else _REASONS[reason])
+    def _last_chunk(self, parts: list[Json], reason: FinishReason, usage: Usage) -> Json:
+        malformed = reason != "length" and any(b.kind == "call" and b.arguments is None for b in self.blocks)
+        reply = self._chunk(parts, finishReason="MALFORMED_FUNCTION_CALL" if malformed else _REASONS[reason])
         reply["usageMetadata"] = {
             "promptTokenCount": usage.input_tokens,
             "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
@@ -181,9 +183,9 @@ class GeminiSpeaker(Speaker):
         }
         return reply
 
-    def _reply(self, parts: list[Json], **fields: str) -> Json:
+    def _chunk(self, parts: list[Json], **fields: str) -> Json:
         candidate = {"index": 0, "content": {"role": "model", "parts": parts}, **fields}
-        return {"candidates": [candidate], "modelVersion": self.asked.model, "responseId": "sim"}
+        return {"candidates": [candidate], "modelVersion": self.parsed.model, "responseId": "sim"}
 
 
 def _parts(block: Block, text: str) -> list[Json]:

@@ -1,1 +1,0 @@
-"""The server's side of each wire protocol. They share no code with the client's codecs, which they test."""
