@@ -2,6 +2,9 @@
 
 The HTTP status decides whether another model is worth trying. An error code in the body only refines that, except
 for spent quota, which some providers report as a 400. The message is read where neither says enough.
+
+Gateways answer 403 both to a bad key and to one request's content. A batch stops at the first but not at the
+second, so the body is read to tell them apart.
 """
 
 import json
@@ -57,6 +60,13 @@ _LAST_RESORT: dict[ErrorKind, str] = {
     "overloaded": r"overloaded",
 }
 """For an error that has neither a status nor a code."""
+_CONTENT_REFUSED = (
+    r"requires moderation|(input|prompt|content) (was|has been) flagged|prompt injection"
+    r"|content violates|failed content safety|content management policy|violated .{0,30}(guardrail|safety) policy"
+    r"|(request|input|prompt|content) (was )?(blocked|rejected) by .{0,40}(filter|moderation|guardrail|firewall|waf)"
+    r"|submitting a certain word or phrase"  # Cloudflare's firewall page
+)
+_ACCOUNT_REFUSED = r"(key|account|access|organization) (is|was|has been) (suspended|disabled|terminated|revoked|banned)"
 _STATUS_IN_MESSAGE = r"(?:^|\b(?:status|code|error|http)\W{1,3})([45]\d\d)(?![\w,.]?\d)\b"
 
 
@@ -97,7 +107,16 @@ def _failure(body: bytes, status: int | None, wait: float | None) -> ModelError:
     kind = _kind_with_status(status, coded, message) if status else _kind_without_status(coded, message)
     if status == 402 and wait is not None:  # OpenRouter's way to say that waiting will help
         kind = "rate_limit"
+    may_be_about_content = kind == "auth" or (kind == "server" and status is None)
+    if may_be_about_content and (coded == "filtered" or _says_content_was_refused(message, body)):
+        kind = "filtered"
     return ModelError(message, kind=kind, http_status=status, retry_after=wait)
+
+
+def _says_content_was_refused(message: str, body: bytes) -> bool:
+    is_page = body.lstrip().startswith(b"<")  # a page's message is only its title
+    text = (body[:MAX_ERROR_BODY].decode(errors="replace") if is_page else message).lower()
+    return bool(re.search(_CONTENT_REFUSED, text)) and not re.search(_ACCOUNT_REFUSED, text)
 
 
 def _kind_with_status(status: int, coded: ErrorKind | None, message: str) -> ErrorKind:
@@ -166,7 +185,8 @@ def _codes(error: Json) -> Iterator[Any]:
     """The value of every field in which some provider puts an error code."""
     yield from (error.get(key) for key in ("code", "type", "status"))
     yield _as_dict(error.get("innererror")).get("code")
-    if "flagged_input" in _as_dict(error.get("metadata")):
+    metadata = _as_dict(error.get("metadata"))  # OpenRouter's
+    if "flagged_input" in metadata or metadata.get("error_type") == "content_policy_violation":
         yield "moderation"
     for detail in _details(error):
         yield from (detail.get("reason"), detail.get("error_code"))
