@@ -6,6 +6,7 @@ given is None. Models are imported late, so that help and mistakes are instant.
 
 import argparse
 import json
+import keyword
 import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -206,6 +207,11 @@ def split_line(line: str) -> list[str]:
 
 def split_commas(values: Iterable[str] | None) -> list[str]:
     return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+
+
+def require_variable_name(name: str) -> None:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"-o takes a variable's name, such as `answer`, not {name!r}.")
 
 
 def values_given(options: Options, flags: Iterable[Flag]) -> dict[str, Any]:

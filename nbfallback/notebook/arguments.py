@@ -4,7 +4,6 @@ A flag comes first, then what an `Agent` from a variable or an earlier run bring
 """
 
 import argparse
-import keyword
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -73,13 +72,8 @@ def parse(parser: Parser, words: list[str]) -> Options:
         options.tools = split_commas(word for word in options.tools if "/" not in word)
     options.model = split_commas(models) + split_commas(options.model)
     if options.out is not None:
-        require_variable_name(options.out)
+        flags.require_variable_name(options.out)
     return options
-
-
-def require_variable_name(name: str) -> None:
-    if not name.isidentifier() or keyword.iskeyword(name):
-        raise UsageError(f"-o takes a variable's name, such as `answer`, not {name!r}.")
 
 
 def names_of(namespace: Namespace, fits: Callable[[Any], bool]) -> list[str]:

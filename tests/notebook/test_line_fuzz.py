@@ -52,5 +52,5 @@ def test_any_line(shell, opening, flags, thorough):  # noqa: F811
     for _ in range(5000 if thorough else 200):
         words = [dice.choice(pool) for _ in range(dice.randint(0, 3)) for pool in (flags, WORDS) if dice.random() < 0.9]
         cell = " ".join([opening, *words]) + "\nHi" * opening.startswith("%%")
-        error = shell._execute(cell)
+        error = shell.execute(cell)
         assert isinstance(error, NbfallbackError | None), cell

@@ -100,7 +100,7 @@ def test_mistakes_are_refused_by_name(board):
     ]:
         with pytest.raises(UsageError, match=message):
             act()
-    assert not board.story.beats
+    assert not board.log.lines
 
 
 def test_a_new_playground_ends_the_last(board):
