@@ -66,6 +66,24 @@ def test_a_mistake_is_one_line_and_writes_nothing(capsys, words, status, advice)
     assert advice in err
 
 
+def test_run_takes_the_model_flags_of_the_magic():
+    assert main(["run", "hi", "-m", "sim/ok,sim/midstream,sim/echo", "--inject", "429", "--restart-midstream"]) == 0
+    assert list(Journal().attempts().outcome) == ["rate_limit", "incomplete", "ok"]
+
+
+def test_flags_apply_to_the_default_model(monkeypatch):
+    monkeypatch.setenv("NBFALLBACK_MODEL", "sim/429")
+    assert main(["run", "hi", "--fallback-model", "echo"]) == 0
+    assert list(Journal().attempts().model) == ["sim/429", "sim/echo"]
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "run", "--help"], capture_output=True)
+    imported = {line.split()[-1] for line in done.stderr.decode().splitlines()}
+    assert "nbfallback.flags" in imported
+    assert imported.isdisjoint({"asyncio", "httpx", "pandas", "nbfallback.agent", "nbfallback.providers"})
+
+
 def test_journals_may_have_similar_names():
     for name in ("class1.db", "clas1.db"):
         assert main(["run", "hi", "-m", "sim/ok", "--journal", name]) == 0

@@ -12,9 +12,9 @@ from IPython.core.completer import SimpleCompletion
 from nbfallback.errors import NbfallbackError
 from nbfallback.flags import Flag, Parser
 from nbfallback.journal import Journal
+from nbfallback.notebook import inspector
 from nbfallback.notebook.arguments import CELL_PARSER, RESUME_PARSER, find_journal, is_agent_or_model, names_of
 from nbfallback.notebook.commands import COMMANDS
-from nbfallback.notebook.inspector import TABLES
 from nbfallback.notebook.settings import Settings
 from nbfallback.providers.registry import list_providers
 from nbfallback.run import Run
@@ -26,7 +26,6 @@ Suggestions = dict[str, str]
 """Each text, and what kind of thing it names."""
 
 _STATUSES = ("401", "429", "503")
-_JOURNAL_FLAGS = ("--journal", "--status", "--model", "--search", "--limit")
 _RECENT_RUNS = 500
 
 
@@ -59,8 +58,8 @@ class _Completer:
         if self._before[-1:] == ["--journal"]:
             return None
         if self._fragment.startswith("-"):
-            return _suggest("flag", _JOURNAL_FLAGS)
-        return _suggest("table", TABLES) | self._run_ids()
+            return _suggest("flag", inspector.parser().spellings)
+        return _suggest("table", inspector.TABLES) | self._run_ids()
 
     def _for_command(self) -> Suggestions | None:
         match self._before:

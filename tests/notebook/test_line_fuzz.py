@@ -50,7 +50,11 @@ def test_any_line(shell, opening, flags, thorough):  # noqa: F811
     shell.run("%%agent sim/ok -o a\nHi")
     dice = random.Random(opening)
     for _ in range(5000 if thorough else 200):
-        words = [dice.choice(pool) for _ in range(dice.randint(0, 3)) for pool in (flags, WORDS) if dice.random() < 0.9]
-        cell = " ".join([opening, *words]) + "\nHi" * opening.startswith("%%")
+        words = [opening]
+        for _ in range(dice.randint(0, 3)):
+            words += [dice.choice(pool) for pool in (flags, WORDS) if dice.random() < 0.9]
+        cell = " ".join(words)
+        if opening.startswith("%%"):
+            cell += "\nHi"
         error = shell.execute(cell)
         assert isinstance(error, NbfallbackError | None), cell

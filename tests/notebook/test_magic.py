@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from nbfallback import Journal, LimitError, ModelError, RunMismatchError, RunPausedError, RunUnfinishedError, UsageError
+from nbfallback.flags import FORMATS
 from nbfallback.notebook.arguments import CELL_PARSER, RESUME_PARSER
 from nbfallback.providers.registry import hold_key
 from tests.support.upstream import Upstream, answer, refusal
@@ -221,6 +222,11 @@ def test_defaults_govern_both_magics(shell, where):
     assert not Journal().exists()
 
 
+def test_the_format_setting_has_the_choices_of_the_flag(shell):
+    magics = shell.ipython.magics_manager.registry["AgentMagics"]
+    assert tuple(magics.traits()["format"].values) == FORMATS
+
+
 def test_the_settings_listing_hides_a_password(shell):
     shell.run("%config AgentMagics.journal = 'postgresql://me:secret@127.0.0.1:9/db'")
     assert "secret" not in shell.run("%config AgentMagics")
@@ -326,6 +332,13 @@ def test_resume_answers_a_pause(shell, flag, sent):
         shell.run(f"%agent resume a {flag}")
     assert shell["a"].status == "done"
     assert shell["sent"] == sent
+
+
+def test_resume_takes_one_decision(shell):
+    shell.fail("%%agent mailer --tools send -o a\nGo")
+    assert "together" in str(shell.fail("%agent resume a --approve --deny"))
+    assert shell["a"].status == "paused"
+    assert shell["sent"] == []
 
 
 def test_login_holds_a_key_unseen(shell, monkeypatch):

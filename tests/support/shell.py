@@ -18,7 +18,7 @@ class Shell:
     def __getitem__(self, name):
         return self.variables[name]
 
-    def _execute(self, code):
+    def execute(self, code):
         with capture_output() as captured:
             outcome = self.ipython.run_cell(code)
         shown = [output.data for output in captured.outputs]
@@ -29,13 +29,13 @@ class Shell:
 
     def run(self, code):
         """Run a cell, and return all that it showed as text."""
-        if error := self._execute(code):
+        if error := self.execute(code):
             raise error
         return self.text
 
     def fail(self, code):
         """Run a cell that must fail in a few lines, and return its error."""
-        error = self._execute(code)
+        error = self.execute(code)
         assert error, f"The cell did not fail:\n{self.text}"
         assert "Traceback" not in self.text, self.text
         return error
