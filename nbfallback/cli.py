@@ -23,7 +23,6 @@ from nbfallback.messages import LONGEST_PROMPT
 from nbfallback.text import clip, one_line, plural
 
 if TYPE_CHECKING:
-    from nbfallback.fallback.chain import Chain
     from nbfallback.journal import Journal
     from nbfallback.run import Run
 
@@ -85,9 +84,15 @@ def _note(text: str) -> None:
 
 def _run(options: Options) -> None:
     from nbfallback.agent import Agent
+    from nbfallback.providers.candidates import default_model
 
-    limits = flags.values_given(options, flags.LIMITS)
-    agent = Agent(_chain(options), system=options.system, journal=options.journal, **limits)
+    models = flags.split_commas(options.model)
+    if not models and not options.after:
+        models = flags.split_commas([default_model()])
+        if not models:
+            raise UsageError("No model is named. Add --model openai/gpt-4o, or --model sim/ok to try it with no key.")
+    chain = flags.chain_from_flags(options, models)
+    agent = Agent(chain, system=options.system, journal=options.journal, **flags.values_given(options, flags.LIMITS))
     prompt = _standard_input() if options.prompt == "-" else options.prompt
     attach = options.attach or []
     stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=options.after, attach=attach)
@@ -99,20 +104,6 @@ def _run(options: Options) -> None:
     finally:
         printer.end_line()
     _note(_summary(stream.result()))
-
-
-def _chain(options: Options) -> "Chain | None":
-    """None for a follow-up that inherits its parent's."""
-    from nbfallback.providers.candidates import default_model
-
-    if options.after and not options.model:
-        if changes := flags.names_given(options, flags.CHANGE_A_MODEL):
-            raise UsageError(f"{changes[0]} changes a model, so name the model with --model too.")
-        return None
-    models = flags.split_commas(options.model) or flags.split_commas([default_model()])
-    if not models:
-        raise UsageError("No model is named. Add --model openai/gpt-4o, or --model sim/ok to try it with no key.")
-    return flags.chain_from_flags(options, models)
 
 
 def _standard_input() -> str:

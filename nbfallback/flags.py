@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from nbfallback.providers.model import Model
 
 Options = argparse.Namespace
-Expand = Callable[[str], Sequence["str | Model"]]
-"""Gives the specs and models that a name stands for."""
+Expand = Callable[["str | Model"], Sequence["str | Model"]]
+"""Gives the specs and models that a name stands for. A model stands for itself."""
 
 
 class Flag(NamedTuple):
@@ -229,16 +229,23 @@ def chain_from_flags(
     *,
     expand: Expand = lambda name: [name],
     default_timeout: float | None = None,
-) -> "Chain":
-    """The chain of `models` and then each --fallback-model, with all the model flags applied."""
+) -> "Chain | None":
+    """The chain of `models` and then each --fallback-model, with all the model flags applied.
+
+    With no models it is None, which leaves a follow-up or a resumed run the chain that it had.
+    """
     from nbfallback.fallback.chain import as_chain, with_model_fallback
 
-    fallbacks: Sequence[str | Model] = split_commas(options.fallback_model)
+    if not models:
+        if changes := names_given(options, CHANGE_A_MODEL):
+            raise UsageError(f"{changes[0]} changes a model, so name the model with --model too.")
+        return None
     # With its provider named, a word is a bare model name, even if an alias or a variable has that name too.
     if not options.provider:
-        models = _expand_all(models, expand)
+        models = [model for name in models for model in expand(name)]
+    fallbacks: Sequence[str | Model] = split_commas(options.fallback_model)
     if not options.fallback_provider:
-        fallbacks = _expand_all(fallbacks, expand)
+        fallbacks = [model for name in fallbacks for model in expand(name)]
     chain = as_chain(_resolve(options, models, fallbacks, default_timeout))
     for injection in options.inject or ():
         chain = _inject(chain, injection, expand)
@@ -251,13 +258,6 @@ def chain_from_flags(
     candidates = [chain.only(label) for label in chain.labels]
     restart = bool(options.restart_midstream)
     return as_chain(with_model_fallback(candidates, hedge_after=options.hedge, restart_midstream=restart))
-
-
-def _expand_all(models: Iterable["str | Model"], expand: Expand) -> list["str | Model"]:
-    expanded: list[str | Model] = []
-    for model in models:
-        expanded += expand(model) if isinstance(model, str) else [model]
-    return expanded
 
 
 def _resolve(

@@ -216,11 +216,7 @@ def _default_models(settings: Settings) -> list[str]:
 
 
 def _chain(settings: Settings, options: Options, models: Sequence[str | Model]) -> Chain | None:
-    if not models:
-        if changes := flags.names_given(options, flags.CHANGE_A_MODEL):
-            raise UsageError(f"{changes[0]} changes a model, so name the models on this line too.")
-        return None
-    if isinstance(models[0], str) and not options.provider:
+    if models and isinstance(models[0], str) and not options.provider:
         _refuse_near_miss(settings, models[0])
     return flags.chain_from_flags(options, models, expand=partial(_expand, settings), default_timeout=settings.timeout)
 
@@ -238,8 +234,10 @@ def is_agent_or_model(value: Any) -> bool:
     return hasattr(type(value), "stream") and isinstance(value, Agent | Model)
 
 
-def _expand(settings: Settings, name: str) -> list[str | Model]:
+def _expand(settings: Settings, name: str | Model) -> list[str | Model]:
     """The specs and models that an alias or a variable holds. Any other name is itself a spec."""
+    if not isinstance(name, str):
+        return [name]
     value = settings.aliases.get(name) or settings.namespace.get(name, name)
     is_list = isinstance(value, list | tuple) and len(value) > 0
     models: list[str | Model] = []

@@ -11,16 +11,7 @@ from nbfallback import flags
 from nbfallback.agent import Agent
 from nbfallback.errors import UsageError
 from nbfallback.flags import Options, split_commas, split_line
-from nbfallback.notebook.arguments import (
-    CELL_PARSER,
-    RESUME_PARSER,
-    Namespace,
-    build_agent,
-    find_attachments,
-    find_run,
-    look_up,
-    parse,
-)
+from nbfallback.notebook import arguments
 from nbfallback.notebook.display import RunDisplay
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
@@ -48,25 +39,25 @@ _FENCED_CODE = re.compile(r"^(?P<fence>`{3,})[^`\n]*\n(?P<code>.*?)(?:^(?P=fence
 
 def run_cell(settings: Settings, line: str, body: str) -> None:
     with OutputVariable(settings.namespace, line, body) as variable:
-        options = parse(CELL_PARSER, split_line(line))
+        options = arguments.parse(arguments.CELL_PARSER, split_line(line))
         if options.help:
-            print(CELL_PARSER.format_help())
+            print(arguments.CELL_PARSER.format_help())
             return
         variable.bind(None if options.dry_run else options.out)
         options.format = options.format or settings.format
         _require_compatible(options)
-        after = None if options.after is None else find_run(settings, options, options.after)
-        agent = build_agent(settings, options, inherits=after is not None)
+        after = None if options.after is None else arguments.find_run(settings, options, options.after)
+        agent = arguments.build_agent(settings, options, inherits=after is not None)
         if not body:
             raise UsageError("The prompt is empty. Write it on the lines below %%agent.")
         if options.each is None:
             _ask_once(settings, agent, options, body, after, variable)
         else:
-            _ask_each_row(settings.namespace, agent, options, body, variable)
+            _ask_each_row(settings, agent, options, body, variable)
 
 
 def _require_compatible(options: Options) -> None:
-    given = flags.names_given(options, CELL_PARSER.flags)
+    given = flags.names_given(options, arguments.CELL_PARSER.flags)
     for flag, others in _CLASHES.items():
         for other in others:
             if flag in given and other in given:
@@ -97,7 +88,7 @@ def _ask_once(
         prompt = template.render(settings.namespace, notes.append)
     if prompt.strip():  # a blank prompt stays blank, so that the agent refuses it
         prompt += _format_instruction(options)
-    attach = find_attachments(settings.namespace, options.attach or [])
+    attach = arguments.find_attachments(settings.namespace, options.attach or [])
     notes = list(dict.fromkeys(notes))
     if options.dry_run:
         _show_request(agent, prompt, notes, after, attach)
@@ -111,13 +102,14 @@ def _ask_once(
         settings.shell.set_next_input("\n\n".join(blocks) or run.text.strip(), replace=False)
 
 
-def _ask_each_row(namespace: Namespace, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
+def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
     from pandas import DataFrame, Series
 
     from nbfallback.batch.rows import Rows
     from nbfallback.notebook.progress import run_batch
 
-    frame = look_up(namespace, options.each, "DataFrame", lambda value: isinstance(value, DataFrame | Series))
+    namespace = settings.namespace
+    frame = arguments.look_up(namespace, options.each, "DataFrame", lambda value: isinstance(value, DataFrame | Series))
     template = body + _format_instruction(options)
     if options.dry_run:
         rows = Rows(frame, template, namespace)
@@ -177,7 +169,7 @@ def run_command(settings: Settings, line: str) -> Any:
 def _help(settings: Settings) -> None:
     docstring = inspect.getdoc(settings.shell.find_line_magic("agent")) or ""
     _, _, commands = docstring.partition("\n\n")
-    print(f"{CELL_PARSER.format_help()}\n{commands}\n\n`%%agent?` has examples.")
+    print(f"{arguments.CELL_PARSER.format_help()}\n{commands}\n\n`%%agent?` has examples.")
 
 
 def _models(words: list[str]) -> Any:
@@ -244,20 +236,20 @@ def _login(words: list[str]) -> None:
 
 def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> None:
     if "-h" in words or "--help" in words:
-        print(RESUME_PARSER.format_help())
+        print(arguments.RESUME_PARSER.format_help())
         return
     if not words or words[0].startswith("-"):
         raise UsageError("Name the run first, by its variable or its id: %agent resume answer")
     name, *flag_words = words
-    options = parse(RESUME_PARSER, flag_words)
+    options = arguments.parse(arguments.RESUME_PARSER, flag_words)
     decisions = flags.names_given(options, flags.DECISIONS)
     if len(decisions) > 1:
         raise UsageError(f"{decisions[0]} and {decisions[1]} can't be used together. Leave one out.")
-    run = find_run(settings, options, name)
+    run = arguments.find_run(settings, options, name)
     if options.out is None and settings.namespace.get(name) is run:
         options.out = name
     variable.bind(options.out)
-    agent = build_agent(settings, options, inherits=True)
+    agent = arguments.build_agent(settings, options, inherits=True)
     if options.result is not None:
         run.resolve(options.result, call=options.call, resume=False)
     elif decisions:
@@ -273,7 +265,7 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
     RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
 
 
-def _stop(namespace: Namespace, words: list[str]) -> None:
+def _stop(namespace: dict[str, Any], words: list[str]) -> None:
     ids = [getattr(namespace.get(word), "id", word) for word in words]
     stopped = open_views().stop_in_background(ids)
     print(f"Stopped {stopped} in the background." if stopped else "No such run is in the background.")

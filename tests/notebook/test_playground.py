@@ -80,6 +80,13 @@ def test_no_other_model_steps_in_for_the_pinned_one(board):
     assert board.requests["reserve"] == 0
 
 
+def test_a_finished_run_is_replayed_and_its_answer_is_shown_once(board):
+    board.run()
+    board.resume()
+    assert "replayed its answer" in repr(board)
+    assert "".join(board.log.live.text) == board.journal["teapot-1"].text
+
+
 def test_a_worker_that_is_killed_from_outside_is_reported(board):
     board.run(hold_at=2)
     os.kill(board.workers[0].pid, signal.SIGKILL)

@@ -119,6 +119,8 @@ class EventLog:
                 self.live.add(events.AttemptEnded(replace(attempt, error=None)))
                 self._attempt_ended(worker, attempt)
             case _:
+                if isinstance(report, events.RunStarted):
+                    self.live.text = []  # it was the previous worker's
                 self.live.add(report)
                 self._describe(worker, report)
 
@@ -150,7 +152,6 @@ class EventLog:
     def _claimed(self, worker: Worker, recorded_steps: int) -> None:
         previous, self.last_owner = self.last_owner, worker
         worker.state = "working"
-        self.live.text = []
         special_cases = {0: "No step was recorded yet.", 1: "Step 1 comes from the journal."}
         kept = special_cases.get(recorded_steps, f"{recorded_steps} steps come from the journal.")
         if previous is None:
