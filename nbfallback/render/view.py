@@ -342,7 +342,7 @@ def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
 
 
 def _given_notes(run: RunView, extras: Extras) -> Iterator[Note]:
-    """Sentences that the run or the cell has already worded."""
+    """Sentences that the run or the cell has already worded, such as advice and warnings."""
     for text in (run.notice, *extras.notes):
         if text:
             yield Note(excerpt(text, 1000))

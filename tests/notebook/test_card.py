@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -27,8 +30,10 @@ class Inert(HTMLParser):
         assert tag in TAGS
         for name, value in attributes:
             assert name in ("style", "class", "href", "target", "rel", "open", "start")
-            assert name != "style" or "url" not in value
-            assert name != "href" or value.lower().startswith(("http://", "https://", "mailto:"))
+            if name == "style":
+                assert "url" not in value
+            if name == "href":
+                assert value.lower().startswith(("http://", "https://", "mailto:"))
 
     def handle_data(self, data):
         self.text += data
@@ -73,7 +78,8 @@ def test_branched_stale_and_forked_runs_say_so():
 
     reader = Agent(simulate(call("read"), "{result}"), tools=[read])
     payer = Agent(simulate(call("read"), call("pay", amount=5), "Done"), tools=[read, pay])
-    first, _ = reader.run("Go"), payer.run("Go")
+    first = reader.run("Go")
+    payer.run("Go")
     assert says(payer.run("Go"), "receipt from", "not repeated: pay(amount=5)")
     balance[0] = 2
     assert says(reader.run("Go"), "branched", first.id, "read() → 2")
@@ -164,6 +170,14 @@ def test_failures_from_before_a_cell_was_run_again_say_so():
             Agent("sim/401").run("hi")
     rows = [line for line in mimebundle(raised.value.run)["text/plain"].splitlines() if "✕ sim/401" in line]
     assert ["earlier" in row for row in rows] == [True, False]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Jinja has a folder for each user only on POSIX")
+def test_a_card_is_drawn_where_compiled_templates_cannot_be_kept(tmp_path):
+    (tmp_path / f"_jinja2-cache-{os.getuid()}").write_text("a file, where Jinja wants its folder")
+    code = "from nbfallback import Agent, render; print(ascii(render.mimebundle(Agent('sim/ok').run('Hi'))))"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert b"nbf-card" in printed
 
 
 def test_an_injected_stall_that_a_hedge_cancels_says_so():

@@ -10,10 +10,6 @@ from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.widget import CONVERSATION, FORK, RECORDS, SUMMARY, Inspector
 from nbfallback.store.queries import RunFilter
 from tests.support import journals
-from tests.support.kernel import kernel  # noqa: F401
-from tests.support.shell import shell  # noqa: F401
-
-# ruff: noqa: F811
 
 
 class Page:
@@ -44,7 +40,12 @@ class Page:
 @pytest.fixture
 def page():
     pages = []
-    yield lambda *arguments: pages.append(Page(*arguments)) or pages[-1]
+
+    def open_page(*arguments):
+        pages.append(Page(*arguments))
+        return pages[-1]
+
+    yield open_page
     for each in pages:
         each.inspector.close()
 
@@ -133,13 +134,17 @@ def test_a_fork_opens_beside_its_origin_and_a_mistyped_model_writes_nothing(page
     assert journal.count() == 13
     model.value = "sim/echo"
     shown.find(description="Fork: ask step 1 again").click()
-    assert journal.runs().iloc[-1][["origin", "status", "model"]].tolist() == ["city-0", "done", "sim/echo"]
+    fork = journal.runs().iloc[-1]
+    assert fork["origin"] == "city-0"
+    assert fork["status"] == "done"
+    assert fork["model"] == "sim/echo"
     assert "2 of 3 parts differ" in shown.html
 
 
 def test_text_from_outside_makes_no_element(page):
     journals.fill_hostile("j.db")
-    shown, seen = page(Journal("j.db")), []
+    shown = page(Journal("j.db"))
+    seen = []
     for run_id in Journal("j.db").runs()["run_id"]:
         shown.find(description=f"Open run {run_id}").click()
         for tab in (CONVERSATION, RECORDS, FORK):
@@ -148,7 +153,8 @@ def test_text_from_outside_makes_no_element(page):
         shown.find(description="Compare with").index = 1
         seen += [shown.html, shown.inspector.snapshot()["text/html"]]
     shown.tab(SUMMARY)
-    parser, names = HTMLParser(), set()
+    parser = HTMLParser()
+    names = set()
     parser.handle_starttag = lambda tag, attributes: names.update([tag, *dict(attributes)])
     for html in [*seen, shown.html]:
         assert "&lt;script&gt;" in html

@@ -25,9 +25,11 @@ def pay(invoice: str):
         print(invoice, file=file)
     time.sleep(0.01)
 
-def leftovers():
-    refreshing = [thread.name for thread in threading.enumerate() if thread.name == "nbfallback-refresh"]
-    return refreshing, len(ipywidgets.widgets.widget._instances)  # ipywidgets has no public list of open widgets
+def refresh_threads():
+    return [thread.name for thread in threading.enumerate()].count("nbfallback-refresh")
+
+def open_widgets():
+    return len(ipywidgets.widgets.widget._instances)  # ipywidgets has no public list of them
 """
 
 
@@ -52,13 +54,15 @@ def test_interrupts_at_random_moments(kernel, thorough):
             began = time.monotonic()
             kernel.finish(cell, timeout=30)
             waits.append(time.monotonic() - began)
-            assert not cell.error or cell.error["ename"] in ("KeyboardInterrupt", "RunPausedError"), cell.traceback
+            if cell.error:
+                assert cell.error["ename"] in ("KeyboardInterrupt", "RunPausedError"), cell.traceback
             assert "running" not in set(Journal().runs().status)
             status = kernel.value("a.status")
             landed[status] += 1
             if status == "paused":
                 kernel.run("a.resolve('paid', resume=False)")
             assert f"Paid n{number} " in kernel.run(code).text
-            assert kernel.value("leftovers()") == ([], 0)
+            assert kernel.value("refresh_threads()") == 0
+            assert kernel.value("open_widgets()") == 0
     assert max(Counter(Path("paid").read_text().split()).values()) == 1
     print(f"{dict(landed)}; to idle: median {statistics.median(waits):.3f} s, most {max(waits):.3f} s")

@@ -56,8 +56,10 @@ def test_restart_and_run_all_sends_no_request(kernel):
         kernel.restart()
         replays = [kernel.run(cell) for cell in cells][1:]
         assert server.request_count() == requests
-    assert all("replayed" in cell.text and "Replayed" in cell.html for cell in replays)
-    quiet = kernel.run("%%agent sim/ok\nHi") and kernel.run("%%agent sim/ok\nHi")
+    assert all("replayed" in cell.text for cell in replays)
+    assert all("Replayed" in cell.html for cell in replays)
+    kernel.run("%%agent sim/ok\nHi")
+    quiet = kernel.run("%%agent sim/ok\nHi")
     assert not any(message["msg_type"].startswith("comm") for message in quiet.messages)
 
 
@@ -89,9 +91,11 @@ def test_an_interrupt_closes_the_socket_and_the_cell_resumes(kernel, script, see
         kernel.finish(cell, timeout=20)
         assert cell.traceback == "KeyboardInterrupt: Stopped."
         assert "Interrupted" in cell.text
-        assert seen == "Retrying" or server.hung_up.wait(20)
+        if seen != "Retrying":  # no request is open during the wait
+            assert server.hung_up.wait(20)
         assert ("One token" in cell.text) == (seen == "One token")
-        assert kernel.value("a.status, [each.model for each in a.attempts]") == ("interrupted", ["openai/p"])
+        assert kernel.value("a.status") == "interrupted"
+        assert kernel.value("[each.model for each in a.attempts]") == ["openai/p"]
         assert kernel.widgets == {}
         assert WIDGET not in cell.outputs[0]
         assert "Whole" in kernel.run(code).text
@@ -166,7 +170,7 @@ def test_a_call_in_doubt_can_be_retried_or_resolved(kernel):
     kernel.click("Retry")
     kernel.click("Supply result")
     assert "Type what the call returned" in kernel.live
-    kernel.set(kernel.find(_model_name="TextModel")[0], value="receipt 7")
+    kernel.set(kernel.find(placeholder="What it returned")[0], value="receipt 7")
     kernel.click("Supply result")
     assert effects() == ["pay", "pay"]
     assert "Got receipt 7" in cell.text
@@ -215,10 +219,8 @@ def test_stop_ends_a_background_run(kernel):
     with Upstream(stream(text("One token"), end=HANG)) as server:
         cell = kernel.run(f"%%agent openai/p --api-base {server.url} --background -o a\nHi")
         kernel.until(lambda: "One token" in kernel.live)
-        assert (
-            kernel.run(f"%%agent openai/p --api-base {server.url} --background\nHi", fails=True).error["ename"]
-            == "RunBusyError"
-        )
+        again = kernel.run(f"%%agent openai/p --api-base {server.url} --background\nHi", fails=True)
+        assert again.error["ename"] == "RunBusyError"
         kernel.click("Stop")
         assert server.hung_up.wait(20)
     assert "Interrupted" in cell.text
@@ -228,6 +230,14 @@ def test_stop_ends_a_background_run(kernel):
     kernel.until(effects)
     kernel.run("%agent stop")
     assert "Interrupted" in cell.text
+
+
+def test_stop_picks_a_background_run_by_its_variable(kernel):
+    kernel.run("%%agent sim/stall --background -o a\nOne")
+    kernel.run("%%agent sim/stall --background -o b\nTwo")
+    assert "Stopped 1" in kernel.run("%agent stop a").printed
+    assert kernel.value("a.status") == "interrupted"
+    assert kernel.value("b.status") == "running"
 
 
 def test_a_late_result_leaves_a_reused_variable_alone(kernel):
@@ -242,7 +252,11 @@ def test_a_restart_midstream_drops_the_first_models_text(kernel):
     kernel.run(TOOLS + "first = simulate('lost ' * 1500, fault='freeze', name='a', idle_timeout=0.5)")
     kernel.run("second = simulate('kept ' * 9, fault='freeze', name='b', idle_timeout=100)")
     cell = kernel.start("%%agent first,second --restart-midstream\nGo")
-    shown = lambda: "".join(w["value"] for w in kernel.widgets.values() if w.get("_dom_classes") == ["nbf-html"])  # noqa: E731
+
+    def shown():
+        """The text, without the event log, which has classes of its own."""
+        return "".join(kernel.widgets[key]["value"] for key in kernel.find(_dom_classes=["nbf-html"]))
+
     kernel.until(lambda: "kept" in shown() and "lost" not in shown())
     kernel.interrupt()
     kernel.finish(cell)
@@ -290,7 +304,7 @@ def test_many_cells_leave_nothing_behind(kernel, thorough):
 
         def run_cells(numbers):
             for number in numbers:
-                flags = "--background" * (number % 5 == 0)
+                flags = "--background" if number % 5 == 0 else ""
                 cell = kernel.run(
                     f"%%agent openai/p,openai/f --api-base {server.url}/v1 --tools look:read {flags}\n{number}"
                 )
@@ -300,8 +314,8 @@ def test_many_cells_leave_nothing_behind(kernel, thorough):
         list(run_cells(range(5)))
         threads, files, _ = kernel.value("census()")
         assert any(list(run_cells(range(5, 1005 if thorough else 25))))
-        after = kernel.value("census()")
-    assert after[2] == 0
+        threads_after, files_after, widgets_after = kernel.value("census()")
+    assert widgets_after == 0
     assert kernel.widgets == {}
-    assert after[0] <= threads + 2
-    assert after[1] <= files + 6
+    assert threads_after <= threads + 2
+    assert files_after <= files + 6
