@@ -190,8 +190,8 @@ def _codes(error: Json) -> Iterator[Any]:
         yield "moderation"
     for detail in _details(error):
         yield from (detail.get("reason"), detail.get("error_code"))
-        if isinstance(violations := detail.get("violations"), list):
-            yield from (_as_dict(violation).get("quotaId") for violation in violations)
+        if isinstance(detail.get("violations"), list):
+            yield from (_as_dict(violation).get("quotaId") for violation in detail["violations"])
 
 
 def _details(error: Json) -> list[Json]:

@@ -22,6 +22,7 @@ import httpx
 from anyio.lowlevel import current_token
 
 from nbfallback.errors import ModelError
+from nbfallback.messages import Value
 from nbfallback.providers import keys
 from nbfallback.providers.failures import MAX_ERROR_BODY, failure_of_reply
 
@@ -71,7 +72,7 @@ def _ssl_context(scheme: str, cert_file: str | None, cert_dir: str | None) -> ss
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx wants a context even for plain HTTP, but never uses it
 
 
-class _IdleConnection(NamedTuple):
+class _IdleConnection(Value, frozen=True):
     route: _Route
     transport: httpx.AsyncHTTPTransport
     expires_at: float

@@ -1,5 +1,6 @@
 """The settings and prices that a user gives a model. They mean the same for every provider."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -33,10 +34,28 @@ class Settings(Value, frozen=True):
         return self.reasoning_effort not in (None, "none")
 
 
+def openai_can_reason(model: str) -> bool:
+    """False for those of OpenAI's models that answer 400 to a reasoning effort."""
+    return not re.match(r"(ft:)?(chat)?gpt-[34]|gpt-[\d.]+-chat", model)
+
+
+def openai_effort(model: str, settings: Settings) -> str | None:
+    return settings.reasoning_effort if openai_can_reason(model) else None
+
+
+def openai_sampling(model: str, settings: Settings) -> Json:
+    """`temperature` and `top_p`, except for one of OpenAI's models that will reason: it answers 400 to them."""
+    if re.match(r"o\d|gpt-[5-9]", model) and openai_can_reason(model):
+        reasons_by_default = not re.match(r"gpt-5\.[1-4](?!.*(pro|codex))", model)
+        if settings.wants_reasoning or (settings.reasoning_effort is None and reasons_by_default):
+            return {}
+    return {"temperature": settings.temperature, "top_p": settings.top_p}
+
+
 def read_settings(settings: Mapping[str, Any] | None) -> Settings:
     if isinstance(settings, Mapping):
-        if isinstance(stop := settings.get("stop"), str):
-            settings = {**settings, "stop": [stop]}
+        if isinstance(settings.get("stop"), str):
+            settings = {**settings, "stop": [settings["stop"]]}
         effort, efforts = settings.get("reasoning_effort"), get_args(Effort)
         if effort is not None and effort not in efforts:
             hint = did_you_mean(str(effort), efforts)

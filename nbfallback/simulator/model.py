@@ -5,7 +5,6 @@ import re
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any, get_args
 
 import anyio
@@ -60,8 +59,7 @@ _PRESETS: dict[str, Json] = {
 NAMES = (*_PRESETS, *FAULT_NAMES)
 
 
-@dataclass(slots=True)
-class _Progress:
+class _Progress(msgspec.Struct):
     """How far one reply has got, and the fault that awaits it."""
 
     request: Request

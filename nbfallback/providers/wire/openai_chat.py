@@ -1,6 +1,5 @@
 """Chat Completions, the protocol of OpenAI, Mistral and the many compatible servers."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,27 +21,19 @@ from nbfallback.messages import (
 )
 from nbfallback.providers.failures import failure_in_stream
 from nbfallback.providers.presets import Dialect
-from nbfallback.providers.settings import Settings
+from nbfallback.providers.settings import Settings, openai_effort, openai_sampling
 from nbfallback.providers.wire import schemas
-from nbfallback.providers.wire.reader import Block, Count, EventData, Reader, ReplyBuilder, WireStruct, parse_arguments
+from nbfallback.providers.wire.reader import (
+    Block,
+    Count,
+    EventData,
+    Reader,
+    ReplyBuilder,
+    TokenDetails,
+    WireStruct,
+    parse_arguments,
+)
 from nbfallback.providers.wire.writer import Writer, data_url, encode, without_nones
-
-
-def can_reason(model: str) -> bool:
-    return not re.match(r"(ft:)?(chat)?gpt-[34]|gpt-[\d.]+-chat", model)
-
-
-def accepted_effort(model: str, settings: Settings) -> str | None:
-    return settings.reasoning_effort if can_reason(model) else None
-
-
-def accepted_sampling(model: str, settings: Settings) -> Json:
-    """`temperature` and `top_p`, except for one of OpenAI's models that will reason: it answers 400 to them."""
-    if re.match(r"o\d|gpt-[5-9]", model) and can_reason(model):
-        reasons_by_default = not re.match(r"gpt-5\.[1-4](?!.*(pro|codex))", model)
-        if settings.wants_reasoning or (settings.reasoning_effort is None and reasons_by_default):
-            return {}
-    return {"temperature": settings.temperature, "top_p": settings.top_p}
 
 
 class RequestWriter(Writer):
@@ -56,7 +47,7 @@ class RequestWriter(Writer):
 
     def options(self, request: Request) -> Json:
         settings, dialect = self.settings, self.dialect
-        effort = accepted_effort(self.model, settings)
+        effort = openai_effort(self.model, settings)
         tools = [{"type": "function", "function": msgspec.structs.asdict(tool)} for tool in request.tools]
         return {
             "model": self.model,
@@ -67,7 +58,7 @@ class RequestWriter(Writer):
             dialect.limit_field: settings.max_tokens,
             dialect.seed_field: settings.seed,
             "stop": settings.stop or None,
-            **accepted_sampling(self.model, settings),
+            **openai_sampling(self.model, settings),
             "reasoning": {"effort": effort} if effort and dialect.nested_effort else None,
             "reasoning_effort": None if dialect.nested_effort else effort,
         }
@@ -147,12 +138,6 @@ class _Choice(WireStruct):
     message: _Delta | None = None
     finish_reason: str | None = None
     error: Any = None
-
-
-class TokenDetails(WireStruct):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-    reasoning_tokens: Count = None
 
 
 class _Usage(WireStruct):
@@ -249,7 +234,8 @@ class ReplyReader(Reader):
         reply = self.reply
         if delta.reasoning_content:
             reply.block(Reasoning, 0).opaque["field"] = "reasoning_content"
-        if thought := delta.reasoning_content or delta.reasoning:
+        thought = delta.reasoning_content or delta.reasoning
+        if thought:
             reply.add_text(0, thought, Reasoning)
         if delta.reasoning_details:
             self._read_details(delta.reasoning_details, already_streamed=bool(thought))

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from nbfallback.messages import Image, Json, Message, Reasoning, Request, Text, ToolCall, ToolResult, Usage
+from nbfallback.providers.settings import openai_can_reason, openai_effort, openai_sampling
 from nbfallback.providers.wire import schemas
-from nbfallback.providers.wire.openai_chat import TokenDetails, accepted_effort, accepted_sampling, can_reason
-from nbfallback.providers.wire.reader import Count, EventData, Reader, WireStruct
+from nbfallback.providers.wire.reader import Count, EventData, Reader, TokenDetails, WireStruct
 from nbfallback.providers.wire.writer import Writer, data_url, without_nones
 
 
@@ -18,7 +18,7 @@ class RequestWriter(Writer):
 
     def options(self, request: Request) -> Json:
         settings = self.settings
-        effort = accepted_effort(self.model, settings)
+        effort = openai_effort(self.model, settings)
         output = schemas.object_output(request)
         summary = "auto" if settings.wants_reasoning else None
         system = request.system if output else schemas.system_with_schema(request)
@@ -28,13 +28,13 @@ class RequestWriter(Writer):
             "model": self.model,
             "stream": True,
             "store": False,
-            "include": ["reasoning.encrypted_content"] if can_reason(self.model) else None,
+            "include": ["reasoning.encrypted_content"] if openai_can_reason(self.model) else None,
             "instructions": system or None,
             "tools": tools or None,
             "text": {"format": {"type": "json_schema", **schemas.openai_format(output)}} if output else None,
             "max_output_tokens": max(settings.max_tokens, 16) if settings.max_tokens else None,  # it refuses fewer
             "reasoning": without_nones({"effort": effort, "summary": summary}) if effort else None,
-            **accepted_sampling(self.model, settings),
+            **openai_sampling(self.model, settings),
         }
 
     def user(self, parts: Sequence[Text | Image]) -> Json:

@@ -44,7 +44,7 @@ def parse_arguments(arguments: str) -> Json | None:
 
 
 class EventParser:
-    """It works on bytes, so only CR and LF end a line: U+2028 inside a JSON string does not."""
+    """Splits bytes into events. Only CR and LF end a line: U+2028 inside a JSON string does not."""
 
     def __init__(self) -> None:
         self.stray = bytearray()
@@ -75,7 +75,7 @@ class EventParser:
                     events.append((self._name, bytes(self._data)))
                 self._name, self._data = b"", None
             elif self._data is None and line.startswith(b"data: "):
-                self._data = line.removeprefix(b"data: ")  # nearly every line, so it skips the general case
+                self._data = line.removeprefix(b"data: ")  # a shortcut for the usual line
             else:
                 self._field(line)
         return events
@@ -91,7 +91,7 @@ class EventParser:
         if field == b"event":
             self._name = value.strip()
         elif field in (b"data", b"error"):
-            if field == b"error":  # older llama.cpp builds report failures so
+            if field == b"error":  # older llama.cpp builds report failures in this field
                 self._name = field
             if self._data is None:
                 self._data = value
@@ -229,6 +229,14 @@ class ReplyBuilder:
 
 class WireStruct(msgspec.Struct, gc=False):
     """The fields that we read from a provider's JSON. Any may be missing or null."""
+
+
+class TokenDetails(WireStruct):
+    """The breakdown of a token count, on both of OpenAI's protocols."""
+
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class EventData(WireStruct):

@@ -58,9 +58,10 @@ def _strict(node: Any) -> Json:
     if not isinstance(node, dict) or any(key in node for key in _UNSUPPORTED):
         raise _OpenSchemaError
     strict: Json = {key: node[key] for key in _KEPT if key in node}
+    choices = node.get("anyOf") or node.get("oneOf")
     if "$ref" in node:
         strict = {"$ref": node["$ref"]}  # it may have no siblings
-    elif choices := node.get("anyOf") or node.get("oneOf"):
+    elif choices:
         strict["anyOf"] = [_strict(choice) for choice in choices]
     elif not isinstance(node.get("type"), str):
         raise _OpenSchemaError

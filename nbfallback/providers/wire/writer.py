@@ -12,7 +12,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -27,7 +27,7 @@ NO_REPLY = Message("assistant", (Text("(no reply)"),))
 UNKNOWN_OUTCOME = "This call was interrupted. Its outcome is unknown."
 
 
-class _EncodedTurn(NamedTuple):
+class _EncodedTurn(msgspec.Struct):
     """An assistant turn and its tool results, with what their encoding depends on."""
 
     position: int
