@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nbfallback.journal import Journal as Journal
     from nbfallback.providers.model import Model as Model
     from nbfallback.providers.model import ModelStream as ModelStream
+    from nbfallback.providers.model import WrapperModel as WrapperModel
     from nbfallback.providers.registry import register_provider as register_provider
     from nbfallback.providers.registry import resolve_model as resolve_model
     from nbfallback.run import Run as Run
@@ -24,6 +25,7 @@ _HOMES = {
         "LimitError",
         "ModelError",
         "NbfallbackError",
+        "NbfallbackWarning",
         "RunBusyError",
         "RunMismatchError",
         "RunPausedError",
@@ -35,7 +37,7 @@ _HOMES = {
     "fallback.chain": ["with_model_fallback"],
     "fallback.policy": ["is_retryable"],
     "journal": ["Journal"],
-    "providers.model": ["Model", "ModelStream"],
+    "providers.model": ["Model", "ModelStream", "WrapperModel"],
     "providers.registry": ["register_provider", "resolve_model"],
     "run": ["Run"],
     "tools.functions": ["tool"],

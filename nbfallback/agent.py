@@ -1,29 +1,34 @@
 """The agent: models, tools and a journal, and the ways to run them."""
 
-import os
+import uuid
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from nbfallback.blocking import block_on
-from nbfallback.errors import UsageError
-from nbfallback.events import Event
+from nbfallback.errors import NbfallbackWarning, UsageError
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.journal import Journal, PathLike
-from nbfallback.messages import Request
+from nbfallback.messages import Message, Request
 from nbfallback.output import as_output
-from nbfallback.run import Run, entry_point, perform
-from nbfallback.runner.config import AgentConfig, Host, Limits, OnRepeat, ignore
-from nbfallback.runner.identity import prompt_message, propose, require_same
-from nbfallback.runner.live import recall, recorded_chain
-from nbfallback.runner.loop import Execution
+from nbfallback.prompts import prompt_message
+from nbfallback.providers.candidates import default_model
+from nbfallback.run import Run, execute
+from nbfallback.runner.config import AgentConfig, OnRepeat, Options, recorded_chain
+from nbfallback.runner.context import Observer, RunContext, in_worker_thread
+from nbfallback.runner.identity import propose, require_same
+from nbfallback.runner.loop import RunRequest
 from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.session import current_session
+from nbfallback.store.queries import has_run
 from nbfallback.streams import AsyncRunStream, RunStream
-from nbfallback.text import did_you_mean, well_formed
-from nbfallback.tools.functions import toolbox
+from nbfallback.text import did_you_mean, plural, well_formed
+from nbfallback.tools.functions import Toolbox, make_toolbox
+from nbfallback.tools.tool import Tool
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -31,7 +36,6 @@ if TYPE_CHECKING:
     from nbfallback.batch.progress import BatchProgress
     from nbfallback.batch.scheduler import Batch
 
-OnEvent = Callable[[Event], None]
 OnProgress = Callable[["BatchProgress"], None]
 
 
@@ -49,14 +53,16 @@ class Agent:
         max_steps: Model responses that one run may have.
         max_cost: US dollars after which a run, or a whole batch, makes no further request.
         claim_ttl: Seconds after which a silent worker on another host loses its run.
+        replay: False makes every call a new run, for services and for sampling loops.
         replay_only: Answer from the journal or fail; never call a model.
+        on_repeat: For a write that may repeat an earlier one: `ask`, `approve` to do it again, or `reuse` its result.
     """
 
     def __init__(
         self,
         model: Models | None = None,
         *,
-        tools: Iterable[Callable[..., Any]] | None = None,
+        tools: Iterable[Tool | Callable[..., Any]] | None = None,
         system: str | None = None,
         output: type | None = None,
         journal: PathLike | Journal | None = None,
@@ -64,15 +70,25 @@ class Agent:
         max_steps: int = 50,
         max_cost: float | None = None,
         claim_ttl: float = 30,
+        replay: bool = True,
         replay_only: bool = False,
+        on_repeat: OnRepeat = "ask",
     ) -> None:
         if not isinstance(system, str | None):
             raise UsageError(f"The system prompt is a string, not a {type(system).__name__}.")
         self._chain = None if model is None else as_chain(model)
-        self._toolbox = None if tools is None else toolbox(tools)
-        self._system = system and well_formed(system)
+        self._toolbox = None if tools is None else make_toolbox(tools)
+        self._system = None if system is None else well_formed(system)
         self._output = None if output is None else as_output(output)
-        self._limits = Limits(retries, max_steps, max_cost, claim_ttl, replay_only)
+        self._options = Options(
+            retries=retries,
+            max_steps=max_steps,
+            max_cost=max_cost,
+            claim_ttl=claim_ttl,
+            replay=replay,
+            replay_only=replay_only,
+            on_repeat=on_repeat,
+        )
         self._has_own_journal = journal is not None
         self.journal = Journal(journal)
         self.partial: DataFrame | None = None
@@ -85,25 +101,27 @@ class Agent:
 
     def replace(self, **changes: Any) -> "Agent":
         """A copy with some of the constructor's arguments changed."""
-        tools, undeclared = self._toolbox or ({}, ())
-        given = [each.function if name in undeclared else each for name, each in tools.items()]
+        tools, undeclared = self._toolbox or Toolbox({})
+        given_tools = [tool.function if name in undeclared else tool for name, tool in tools.items()]
         arguments = {
             "model": self._chain,
-            "tools": given if self._toolbox else None,
+            "tools": given_tools if self._toolbox else None,
             "system": self._system,
-            "output": self._output and self._output.kind,
+            "output": self._output.kind if self._output else None,
             "journal": self.journal,
-            **vars(self._limits),
+            **asdict(self._options),
         }
         for name in changes.keys() - arguments.keys():
             raise UsageError(f"An agent has no argument {name!r}.{did_you_mean(name, arguments)}")
         copy = Agent(**arguments | changes)
-        copy._has_own_journal &= self._has_own_journal or "journal" in changes
+        if "journal" not in changes:
+            copy._has_own_journal = self._has_own_journal
         return copy
 
     def __repr__(self) -> str:
-        tools = f" with {', '.join(self._toolbox[0])}" if self._toolbox and self._toolbox[0] else ""
-        return f"<Agent {self._chain.spec if self._chain else 'with no model'}{tools}>"
+        models = self._chain.spec if self._chain else "with no model"
+        tools = ", ".join(self._toolbox.by_name) if self._toolbox else ""
+        return f"<Agent {models} with {tools}>" if tools else f"<Agent {models}>"
 
     def run(
         self,
@@ -113,7 +131,7 @@ class Agent:
         sample: int = 1,
         after: Run | str | None = None,
         attach: Any = (),
-        on_event: OnEvent | None = None,
+        on_event: Observer | None = None,
     ) -> Run:
         """Answer a prompt, from the journal if it has the answer, and from its last record if it has part.
 
@@ -125,7 +143,8 @@ class Agent:
             attach: Paths of images and text files, or matplotlib figures.
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
-        return self._block(self._execution(prompt, run_id, sample, after, attach), on_event)
+        request = self._request(prompt_message(prompt, attach), run_id, sample, after)
+        return _warn_about(_block(request, _new_context(on_event)))
 
     async def arun(
         self,
@@ -135,10 +154,14 @@ class Agent:
         sample: int = 1,
         after: Run | str | None = None,
         attach: Any = (),
-        on_event: OnEvent | None = None,
+        on_event: Observer | None = None,
     ) -> Run:
         """The async form of `run`. Sync tools run in worker threads."""
-        return await perform(self._execution(prompt, run_id, sample, after, attach), Host(on_event or ignore))
+        make_request = partial(self._request, prompt_message(prompt, attach), run_id, sample, after)
+        context = _new_context(on_event)
+        # A follow-up reads its parent from the journal, which must not hold up the event loop.
+        request = make_request() if after is None else await in_worker_thread(make_request)
+        return _warn_about(await execute(request, context))
 
     def stream(
         self,
@@ -150,7 +173,7 @@ class Agent:
         attach: Any = (),
     ) -> RunStream:
         """Like `run`, giving the events as they happen."""
-        return RunStream(self._execution(prompt, run_id, sample, after, attach))
+        return RunStream(self._request(prompt_message(prompt, attach), run_id, sample, after), _new_context())
 
     def astream(
         self,
@@ -162,18 +185,20 @@ class Agent:
         attach: Any = (),
     ) -> AsyncRunStream:
         """The async form of `stream`."""
-        return AsyncRunStream(self._execution(prompt, run_id, sample, after, attach))
+        return AsyncRunStream(self._request(prompt_message(prompt, attach), run_id, sample, after), _new_context())
 
-    def resume(self, run: Run | str, *, on_event: OnEvent | None = None) -> Run:
+    def resume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
-        return self._block(self._resumption(run), on_event)
+        return _warn_about(_block(self._request_to_resume(run), _resume_context(on_event)))
 
-    async def aresume(self, run: Run | str, *, on_event: OnEvent | None = None) -> Run:
-        return await perform(self._resumption(run), Host(on_event or ignore))
+    async def aresume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
+        """The async form of `resume`."""
+        request = await in_worker_thread(partial(self._request_to_resume, run))
+        return _warn_about(await execute(request, _resume_context(on_event)))
 
     def stream_resume(self, run: Run | str) -> RunStream:
         """Like `resume`, giving the events as they happen."""
-        return RunStream(self._resumption(run))
+        return RunStream(self._request_to_resume(run), _resume_context())
 
     def map(
         self,
@@ -182,7 +207,7 @@ class Agent:
         *,
         jobs: int = 8,
         sample: int = 1,
-        on_repeat: OnRepeat = "ask",
+        on_repeat: OnRepeat | None = None,
         variables: Mapping[str, Any] | None = None,
         client: Any = None,
         on_progress: OnProgress | None = None,
@@ -198,15 +223,18 @@ class Agent:
             template: The prompt, with `{column}` wherever a row's value goes.
             jobs: How many rows are worked on at once. Sync tools run in worker threads.
             sample: Another number asks for other answers.
-            on_repeat: For a write that a run outside this batch has done: pause the row, do it again, or reuse it.
+            on_repeat: In place of the agent's, for this call.
             variables: Values for the placeholders that are not columns.
             client: A Dask client, whose workers must share the journal.
             on_progress: Called with a `BatchProgress` as the batch goes on, and at its end.
         """
-        from nbfallback.batch import drive
-
-        batch = self._batch(frame, template, jobs, sample, on_repeat, variables, client)
-        return drive.block(batch, on_progress, self._keep_partial)
+        batch = self._batch(frame, template, variables, on_repeat, jobs=jobs, sample=sample, client=client)
+        try:
+            result = batch.run(on_progress or _ignore)
+        finally:
+            self.partial = batch.partial
+        _warn_about_failed_writes(batch, on_progress)
+        return result
 
     async def amap(
         self,
@@ -215,94 +243,144 @@ class Agent:
         *,
         jobs: int = 8,
         sample: int = 1,
-        on_repeat: OnRepeat = "ask",
+        on_repeat: OnRepeat | None = None,
         variables: Mapping[str, Any] | None = None,
         client: Any = None,
         on_progress: OnProgress | None = None,
     ) -> "DataFrame":
         """The async form of `map`. Cancelling it cancels the calls in flight."""
-        from nbfallback.batch import drive
-
-        batch = self._batch(frame, template, jobs, sample, on_repeat, variables, client)
-        return await drive.run(batch, on_progress, self._keep_partial)
+        batch = self._batch(frame, template, variables, on_repeat, jobs=jobs, sample=sample, client=client)
+        try:
+            result = await batch.arun(on_progress or _ignore)
+        finally:
+            self.partial = batch.partial
+        _warn_about_failed_writes(batch, on_progress)
+        return result
 
     def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
         """The first request that `run` would send. Nothing is sent or written."""
-        recorder, _ = self._propose(prompt, None, 1, after, attach)
-        asked = recorder.state.request
-        return Request(tuple(recorder.opening_messages()), asked.system, asked.tools, asked.output)
+        proposed = self._request(prompt_message(prompt, attach), run_id=None, sample=1, after=after).proposed
+        asked = proposed.state.request
+        return Request(tuple(proposed.opening_messages()), asked.system, asked.tools, asked.output)
 
-    @staticmethod
-    def _block(execution: Execution, on_event: OnEvent | None) -> Run:
-        return block_on(lambda task: perform(execution, Host(on_event or ignore, task.on_calling_thread)))
-
-    def _batch(self, *arguments: Any) -> "Batch":
+    def _batch(
+        self, frame: Any, template: str, variables: Mapping[str, Any] | None, on_repeat: OnRepeat | None, **options: Any
+    ) -> "Batch":
+        # These import pandas, which a single run does without.
+        from nbfallback.batch.rows import Rows
         from nbfallback.batch.scheduler import Batch
 
-        self.partial = None
-        return Batch(self.journal, self._config, *arguments)
+        self.partial, config = None, self._config
+        if on_repeat is not None:
+            config = replace(config, options=replace(config.options, on_repeat=on_repeat))
+        return Batch(self.journal, config, Rows(frame, template, variables), **options)
 
-    def _keep_partial(self, partial: "DataFrame") -> None:
-        self.partial = partial
-
-    def _execution(
-        self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
-    ) -> Execution:
-        stale = after.stale_reads if isinstance(after, Run) else ()
-        return Execution(*self._propose(prompt, run_id, sample, after, attach), stale)
-
-    def _propose(
-        self, prompt: str, run_id: str | None, sample: int, after: Run | str | None, attach: Any
-    ) -> tuple[RunRecorder, AgentConfig]:
-        message = prompt_message(prompt, attach)
+    def _request(self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None) -> RunRequest:
+        duplicate = 0 if self._options.replay else uuid.uuid4().hex
+        propose_run = partial(propose, prompt=prompt, name=run_id, sample=sample, duplicate=duplicate)
         if after is None:
-            return propose(self.journal.store, self._config, message, name=run_id, sample=sample), self._config
-        parent, live = self._find(after)
+            return RunRequest(propose_run(self.journal.store, self._config), self._config)
+        parent, parents_config = self._find(after)
         if parent.id == run_id:
             raise UsageError(f"Run {run_id!r} can't follow itself up. Give the follow-up another name.")
-        config = self._inherit(parent, live)
-        return propose(parent.store, config, message, name=run_id, sample=sample, parent=parent.state), config
+        config = self._inherit(parent, parents_config)
+        proposed = propose_run(parent.store, config, parent=parent.state) if parent.state.answered else None
+        # Release 0.1.0 let an unfinished run be followed up, and a follow-up that it made still replays.
+        if proposed is None or not (parent.state.answer or has_run(parent.store, proposed.id)):
+            raise UsageError(
+                f"Run {parent.id!r} is {parent.status}, and has no reply to follow up yet. Let it finish first."
+            )
+        return RunRequest(proposed, config, after.stale_reads if isinstance(after, Run) else ())
 
-    def _resumption(self, run: Run | str) -> Execution:
-        recorder, live = self._find(run)
-        config = self._inherit(recorder, live).latest()
-        if live and config.output is None:
-            config = replace(config, output=live.output)
-        if live and self._chain is None and config.limits.max_cost is None:
-            config = replace(config, limits=replace(config.limits, max_cost=live.limits.max_cost))
+    def _request_to_resume(self, run: Run | str) -> RunRequest:
+        recorder, earlier = self._find(run)
+        config = self._inherit(recorder, earlier).latest()
+        if earlier and config.output is None:
+            config = replace(config, output=earlier.output)
+        if earlier and self._chain is None and config.options.max_cost is None:
+            config = replace(config, options=replace(config.options, max_cost=earlier.options.max_cost))
         require_same(recorder.state, msgspec.structs.replace(recorder.state.request, **config.request_fields))
-        return Execution(entry_point(recorder), config)
+        return RunRequest(recorder.first_of_line(), config)
 
     def _find(self, run: Run | str) -> tuple[RunRecorder, AgentConfig | None]:
         """A run as it is now, and the config that it had in this process."""
         if not isinstance(run, Run | str):
             raise UsageError(f"Give a Run or a run's id, not a {type(run).__name__}.")
         if isinstance(run, str):
-            run = self.journal[run]
-            return run._recorder, run._config
-        recorder = RunRecorder.load(self.journal.store if self._has_own_journal else run._recorder.store, run.id)
-        return recorder, run._config or recall(recorder)
+            stored = self.journal[run]
+            return stored.recorder, stored.config
+        recorder = RunRecorder.load(self.journal.store if self._has_own_journal else run.recorder.store, run.id)
+        return recorder, run.config or current_session().recall(recorder.store, recorder.state.header)
 
     @cached_property
     def _config(self) -> AgentConfig:
-        configured = os.environ.get("NBFALLBACK_MODEL", "").strip()
+        configured = default_model()
         if not (self._chain or configured):
             raise UsageError(
                 "No model is named. Give one, as in Agent('openai/gpt-4o'), or set NBFALLBACK_MODEL. "
                 "'sim/ok' needs no key."
             )
-        tools, undeclared = self._toolbox or ({}, ())
-        chain = self._chain or as_chain(configured)
-        return AgentConfig(chain, tools, undeclared, self._system or None, self._output, self._limits)
+        return self._make_config(self._chain or as_chain(configured), self._toolbox or Toolbox({}), self._system)
 
-    def _inherit(self, source: RunRecorder, live: AgentConfig | None) -> AgentConfig:
+    def _inherit(self, source: RunRecorder, earlier: AgentConfig | None) -> AgentConfig:
+        """This agent's config, with what it leaves open taken from an earlier run."""
         recorded = source.state.request
-        if self._toolbox is None and live is None and recorded.tools:
+        toolbox = self._toolbox
+        if toolbox is None and earlier:
+            toolbox = Toolbox(earlier.latest().tools, earlier.undeclared)
+        if toolbox is None and recorded.tools:
             raise UsageError(
                 f"Run {source.id!r} had the tools {', '.join(spec.name for spec in recorded.tools)}, and a journal "
                 "holds no code. Give the tools, or run its cell again first."
             )
-        tools, undeclared = self._toolbox or ((live.latest().tools, live.undeclared) if live else ({}, ()))
-        chain = self._chain or (live.chain if live else recorded_chain(source))
-        system = recorded.system if self._system is None else self._system or None
-        return AgentConfig(chain, tools, undeclared, system, self._output, self._limits)
+        chain = self._chain or (earlier.chain if earlier else recorded_chain(recorded))
+        if chain is None:
+            raise UsageError(
+                f"The models of run {source.id!r} ({', '.join(info.label for info in recorded.candidates)}) had "
+                "endpoints or settings of their own, which a journal does not keep. "
+                "Name them, or run its cell again first."
+            )
+        config = self._make_config(
+            chain, toolbox or Toolbox({}), recorded.system if self._system is None else self._system
+        )
+        return replace(config, repinned=earlier.repinned) if earlier else config
+
+    def _make_config(self, chain: Chain, toolbox: Toolbox, system: str | None) -> AgentConfig:
+        return AgentConfig(
+            chain=chain,
+            tools=toolbox.by_name,
+            undeclared=toolbox.undeclared,
+            system=system or None,
+            output=self._output,
+            options=self._options,
+        )
+
+
+def _resume_context(on_event: Observer | None = None) -> RunContext:
+    return RunContext(observers=() if on_event is None else (on_event,))
+
+
+def _new_context(on_event: Observer | None = None) -> RunContext:
+    return replace(_resume_context(on_event), cell=current_session().current_cell())
+
+
+def _block(request: RunRequest, context: RunContext) -> Run:
+    return block_on(lambda task: execute(request, replace(context, calling_thread=task)))
+
+
+def _ignore(progress: "BatchProgress") -> None:
+    pass
+
+
+def _warn_about(run: Run) -> Run:
+    """A Python caller may never look at the card, which is where these would show."""
+    for warning in run.warnings:
+        warnings.warn(f"Run {run.id!r}: {warning}", NbfallbackWarning, stacklevel=3)
+    return run
+
+
+def _warn_about_failed_writes(batch: "Batch", on_progress: OnProgress | None) -> None:
+    """A caller that follows the progress has seen these rows counted as failed."""
+    if batch.failed_writes and on_progress is None:
+        message = f"A write failed in {plural(batch.failed_writes, 'row')}: see `error`. Running it again tries those."
+        warnings.warn(message, NbfallbackWarning, stacklevel=3)

@@ -18,9 +18,9 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from nbfallback.errors import UsageError
 
 T = TypeVar("T")
-UNWIND_SECONDS = 2.0
+CLEAN_UP_SECONDS = 2.0
 POLL_SECONDS = 0.1
-"""A signal that another thread receives, and any on Windows, does not end a wait."""
+"""Waits are short because not every signal ends one: not on Windows, and not if another thread receives it."""
 
 
 class _Portal(NamedTuple):
@@ -43,7 +43,7 @@ def _open() -> _Portal:
             portal = exits.enter_context(start_blocking_portal())
             loop, thread = portal.call(lambda: (asyncio.get_running_loop(), threading.current_thread()))
             _current = _Portal(portal, loop, thread, exits)
-            atexit.register(_close)  # now, so that it runs before the journals are closed
+            atexit.register(_close)  # Registered late, so that it runs before the journals are closed.
         return _current
 
 
@@ -51,7 +51,7 @@ def _close() -> None:
     global _current
     closing, _current = _current, None
     if closing and closing.thread.is_alive():
-        closing.portal.call(closing.portal.stop, True)  # a plain exit would wait for background runs
+        closing.portal.call(closing.portal.stop, True)  # A plain exit would wait for background runs.
         closing.exits.close()
 
 
@@ -70,7 +70,7 @@ class Cancelled(KeyboardInterrupt):
     """The outcome of a task that was stopped."""
 
 
-class _Errand(NamedTuple):
+class _SyncCall(NamedTuple):
     work: Callable[[], Any]
     done: "asyncio.Future[Any]"
 
@@ -84,8 +84,10 @@ class Task(Generic[T]):
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
         self._outcome: tuple[T] | BaseException | None = None
-        self._unwound = threading.Lock()
-        self._unwound.acquire()
+        self._ended = threading.Lock()
+        self._ended.acquire()
+        self.thread_id = threading.get_ident()
+        """The thread that reads `items()`, and so runs the sync calls."""
         self.send: Callable[[Any], None] = self._inbox.put
         """Hand an item to the thread that reads `items()`."""
 
@@ -94,34 +96,40 @@ class Task(Generic[T]):
         if threading.current_thread() is portal.thread:
             raise UsageError("An async tool can't block on another run. Use `await agent.arun(...)`.")
         self._portal = portal
-        portal.portal.start_task_soon(self._run, work)
+        portal.portal.start_task_soon(self._main, work)
 
-    async def _run(self, work: Callable[[], Awaitable[T]]) -> None:
+    async def _main(self, work: Callable[[], Awaitable[T]]) -> None:
         outcome: tuple[T] | BaseException = Cancelled()
         try:
             with anyio.CancelScope() as self._scope:
                 if not self._cancelled:
                     outcome = (await work(),)
-        except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        except asyncio.CancelledError:
+            raise
+        except (
+            BaseException
+        ) as error:  # Left to escape from a task, `SystemExit` would end the loop that all runs share.
             outcome = error
         finally:
             self._outcome = outcome
-            self._unwound.release()
+            self._ended.release()
             self._inbox.put(self)
 
-    async def on_calling_thread(self, work: Callable[[], Any]) -> Any:
-        errand = _Errand(work, asyncio.get_running_loop().create_future())
-        self._inbox.put(errand)
-        return await errand.done
+    async def run(self, work: Callable[[], Any]) -> Any:
+        """Have the calling thread do some blocking work."""
+        call = _SyncCall(work, asyncio.get_running_loop().create_future())
+        self._inbox.put(call)
+        return await call.done
 
     def items(self) -> Iterator[Any]:
-        """What the coroutine sends, until it ends. Its errands are run on the way."""
+        """What the coroutine sends, until it ends. The sync calls that it asks for are run on the way."""
         while self._outcome is None or not self._inbox.empty():
+            self.thread_id = threading.get_ident()
             try:
                 item = self._inbox.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
-            if type(item) is _Errand:
+            if type(item) is _SyncCall:
                 if not self._cancelled:
                     item.done.get_loop().call_soon_threadsafe(_deliver, item.done, item.work())
             elif item is not self:
@@ -140,10 +148,10 @@ class Task(Generic[T]):
         self._cancelled = True
         if self._portal is None or self._outcome is not None:
             return
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             self._portal.loop.call_soon_threadsafe(lambda: self._scope.cancel() if self._scope else None)
-            if wait and self._scope and self._unwound.acquire(timeout=UNWIND_SECONDS):
-                self._unwound.release()
+            if wait and self._scope and self._ended.acquire(timeout=CLEAN_UP_SECONDS):
+                self._ended.release()
 
 
 def _deliver(future: "asyncio.Future[Any]", value: Any) -> None:

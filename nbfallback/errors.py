@@ -78,9 +78,10 @@ class ModelError(NbfallbackError):
 
     def __str__(self) -> str:
         headline = f"{self.model or 'The model'} failed: {describe(self.kind, self.http_status)}. {self.message}"
-        tried = dict.fromkeys(f"{a.model} ({describe(a.outcome, a.http_status)})" for a in self.attempts)
-        history = [f"{len(self.attempts)} attempts: {', '.join(tried)}."] if len(self.attempts) > 1 else []
-        return "\n".join([headline, *history, self.advice])
+        if len(self.attempts) < 2:
+            return f"{headline}\n{self.advice}"
+        tried = dict.fromkeys(f"{each.model} ({describe(each.outcome, each.http_status)})" for each in self.attempts)
+        return f"{headline}\n{len(self.attempts)} attempts: {', '.join(tried)}.\n{self.advice}"
 
 
 class ToolError(NbfallbackError):
@@ -109,6 +110,10 @@ class RunPausedError(NbfallbackError):
 
 class RunUnfinishedError(NbfallbackError):
     pass
+
+
+class NbfallbackWarning(UserWarning):
+    """An answer came back, but it can't be taken at face value: a write failed, say, or its data has changed."""
 
 
 _ADVICE = {

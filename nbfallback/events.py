@@ -1,4 +1,4 @@
-"""What a stream yields. A model yields the first group; a run adds the second."""
+"""What a stream yields. A model yields deltas, a chain adds its attempts, and a run adds the rest."""
 
 from nbfallback.messages import Attempt, Value
 
@@ -26,8 +26,21 @@ class Restarted(Value, frozen=True):
     error: str
 
 
-ModelEvent = TextDelta | ReasoningDelta | ToolCallDelta | Restarted
+class AttemptStarted(Value, frozen=True):
+    model: str
+    hedged: bool = False
+    """It joins an attempt that is still silent. Otherwise it is the only one that is open."""
+    simulated: bool = False
+    injected: bool = False
+
+
+class AttemptEnded(Value, frozen=True):
+    attempt: Attempt
+
+
+Delta = TextDelta | ReasoningDelta | ToolCallDelta
 """Never empty: any delta is real output, and commits a chain to its model."""
+ModelEvent = Delta | Restarted | AttemptStarted | AttemptEnded
 
 
 class RunStarted(Value, frozen=True):
@@ -40,16 +53,6 @@ class RunStarted(Value, frozen=True):
 
 class StepStarted(Value, frozen=True):
     step: int
-
-
-class AttemptStarted(Value, frozen=True):
-    model: str
-    hedged: bool = False
-    simulated: bool = False
-
-
-class AttemptEnded(Value, frozen=True):
-    attempt: Attempt
 
 
 class RetryScheduled(Value, frozen=True):
@@ -76,14 +79,4 @@ class ToolEnded(Value, frozen=True):
     content: str
 
 
-Event = (
-    ModelEvent
-    | RunStarted
-    | StepStarted
-    | AttemptStarted
-    | AttemptEnded
-    | RetryScheduled
-    | Pinned
-    | ToolStarted
-    | ToolEnded
-)
+Event = ModelEvent | RunStarted | StepStarted | RetryScheduled | Pinned | ToolStarted | ToolEnded

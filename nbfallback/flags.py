@@ -66,6 +66,9 @@ CELL_REQUEST = (
 )
 TOOLS_AND_OUTPUT = (
     Flag("--tools", "NAME", "functions; NAME:read declares a plain one's effect", nargs="+", repeats=True),
+    Flag(
+        "--on-repeat", "ANSWER", "approve or reuse each write that may repeat one", choices=("ask", "approve", "reuse")
+    ),
     Flag("--schema", "CLASS", "a pydantic model or dataclass that the answer must fit"),
     Flag("--out", "VARIABLE", "keep the Run in this variable", short="-o"),
     Flag("--format", "FORMAT", "markdown, text, json, or code for a new cell", short="-f", choices=FORMATS),
@@ -73,16 +76,13 @@ TOOLS_AND_OUTPUT = (
     Flag("--journal", "WHERE", "a path, :memory:, a PostgreSQL URL or a variable"),
 )
 EACH = Flag("--each", "FRAME", "one run a row, with {column} in the prompt")
-BATCH = (
-    Flag("--jobs", "N", "rows at a time (8)", int),
-    Flag("--on-repeat", "ANSWER", "approve or reuse all writes that another run did", choices=("approve", "reuse")),
-)
+BATCH = (Flag("--jobs", "N", "rows at a time (8)", int),)
 # Each switch is named for the method of `Run` that it calls.
 DECISIONS = (
     Flag("--approve", None, "let them run"),
     Flag("--deny", None, "refuse them"),
     Flag("--retry", None, "run a call that is in doubt again"),
-    Flag("--reuse", None, "take the result of the same write in another run"),
+    Flag("--reuse", None, "take the result of the earlier write"),
     Flag("--result", "TEXT", "supply the result of a call that is in doubt"),
 )
 CALL = Flag("--call", "POSITION", "answer this call alone", int)

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 from nbfallback.errors import JournalError, require_number
 from nbfallback.run import Run
 from nbfallback.runner import transcript
-from nbfallback.runner.live import recall
 from nbfallback.runner.recorder import RunRecorder
-from nbfallback.store import queries, tables
+from nbfallback.runner.session import current_session
+from nbfallback.store import queries, retention, tables
+from nbfallback.store.export import Imported, export_runs, import_runs
+from nbfallback.store.sqlite import DEFAULT_FOLDER
 from nbfallback.store.store import MEMORY, POSTGRES_SCHEMES, Store, locate, open_store
 from nbfallback.text import nearest_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from nbfallback.store.export import Imported
 
 PathLike = str | os.PathLike[str]
 
@@ -26,20 +27,22 @@ PathLike = str | os.PathLike[str]
 class Journal:
     """A journal: a path, `":memory:"`, a PostgreSQL URL, or a run for the one that holds it.
 
-    The default is NBFALLBACK_JOURNAL, or else `.nbfallback/journal.db` in the working folder. Opening one
-    resumes nothing, and its file is made by the first write.
+    The default is NBFALLBACK_JOURNAL, or else `.nbfallback/journal.db` in the working folder. A notebook keeps
+    the default that it first used. Opening a journal resumes nothing, and its file is made by the first write.
     """
 
     def __init__(self, where: "PathLike | Journal | Run | None" = None) -> None:
-        if isinstance(where, Journal | Run):
-            self._store: Store = where._store if isinstance(where, Journal) else where._recorder.store
+        if isinstance(where, Journal):
+            self._store: Store = where.store
+        elif isinstance(where, Run):
+            self._store = where.recorder.store
         else:
-            self._store = open_store(locate(where))
+            self._store = open_store(current_session().default_journal() if where is None else locate(where))
         self._address = self._store.address
 
     @property
     def store(self) -> Store:
-        if self._address != MEMORY:  # the file may have been deleted since, or this process forked
+        if self._address != MEMORY:  # The file may have been deleted since, or this process may have forked.
             self._store = open_store(self._address)
         return self._store
 
@@ -58,16 +61,19 @@ class Journal:
 
     def __getitem__(self, run_id: str) -> Run:
         recorder = RunRecorder.load(self._existing(), _id_of(run_id))
-        return Run(recorder, config=recall(recorder))
+        return Run(recorder, current_session().recall(recorder.store, recorder.state.header))
 
     def __contains__(self, run_id: object) -> bool:
-        with self.store.driver.reading() as db:
-            return bool(db.query("SELECT 1 FROM runs WHERE run_id = ?", (_id_of(run_id),)))
+        return queries.has_run(self.store, _id_of(run_id))
 
     __iter__ = None
 
     def exists(self) -> bool:
         return self.store.driver.exists()
+
+    def close(self) -> None:
+        """Let go of its connections and lock files, as before removing its folder. Using it again reopens them."""
+        self._store.driver.close()
 
     def require(self) -> "Journal":
         """Raise if there is no such journal yet, as when its path was mistyped."""
@@ -80,14 +86,14 @@ class Journal:
     def _existing(self) -> Store:
         """A journal that is not there yet reads as empty, unless its path looks like a mistake."""
         path = Path(self._address)
-        is_given_path = not self._address.startswith(POSTGRES_SCHEMES) and self._address != locate(None)
+        is_given_path = not self._address.startswith(POSTGRES_SCHEMES) and path.parent.name != DEFAULT_FOLDER
         if is_given_path and not self.exists() and (nearest_file(path) or not path.parent.is_dir()):
             self.require()
         return self.store
 
     def _scope(self, run_id: str | Run | None) -> tuple[Store, str | None]:
         if run_id is not None and run_id not in self:
-            RunRecorder.load(self._existing(), _id_of(run_id))  # raises, with the nearest id
+            RunRecorder.load(self._existing(), _id_of(run_id))  # This raises, and offers the nearest id.
         return self._existing(), None if run_id is None else _id_of(run_id)
 
     def runs(
@@ -115,7 +121,8 @@ class Journal:
         require_number("limit", 0 if limit is None else limit, 0, whole=True)
         require_number("offset", offset, 0, whole=True)
         store, run_id = self._scope(run_id)
-        rows = queries.find_runs(store, queries.RunFilter(status, model, search, run_id), newest_first, limit, offset)
+        wanted = queries.RunFilter(status, model, search, run_ids=None if run_id is None else [run_id])
+        rows = queries.find_runs(store, wanted, newest_first, limit, offset)
         return tables.frame(queries.RunRow._fields, rows)
 
     def count(self, *, status: str | None = None, model: str | None = None, search: str | None = None) -> int:
@@ -159,14 +166,11 @@ class Journal:
 
     def export(self, path: PathLike, runs: str | Run | Iterable[str | Run] | None = None) -> int:
         """Write JSON Lines: all runs, or these and whatever they need to replay. Returns how many."""
-        from nbfallback.store.export import export_runs
+        run_ids = None if runs is None else self._ids(runs)
+        return export_runs(self._existing(), Path(os.path.expanduser(path)), run_ids)
 
-        return export_runs(self._existing(), Path(os.path.expanduser(path)), None if runs is None else self._ids(runs))
-
-    def import_(self, path: PathLike) -> "Imported":
+    def import_(self, path: PathLike) -> Imported:
         """Add an export's runs: all of them or none. It changes no local run, and is harmless to repeat."""
-        from nbfallback.store.export import import_runs
-
         return import_runs(self.store, Path(os.path.expanduser(path)))
 
     def delete(self, runs: str | Run | Iterable[str | Run], *, force: bool = False) -> list[str]:
@@ -175,9 +179,7 @@ class Journal:
         `force` is needed for a run that is live or waits for a decision. A deleted run's writes are
         forgotten, so running its cell again repeats them.
         """
-        from nbfallback.store.retention import delete_runs
-
-        return delete_runs(self._existing(), self._ids(runs), force)
+        return retention.delete_runs(self._existing(), self._ids(runs), force)
 
     def prune(self, older_than: timedelta | str, *, include_writes: bool = False, dry_run: bool = False) -> list[str]:
         """Delete the runs that have not changed for a time such as `"30d"`, and return their ids.
@@ -185,9 +187,7 @@ class Journal:
         It keeps runs that are live or wait for a decision, those that a kept run needs, and, unless
         `include_writes`, those that wrote: their records are what keeps a write from being repeated.
         """
-        from nbfallback.store.retention import prune_runs
-
-        return prune_runs(self._existing(), older_than, include_writes, dry_run)
+        return retention.prune_runs(self._existing(), older_than, include_writes, dry_run)
 
     def _ids(self, runs: str | Run | Iterable[str | Run]) -> list[str]:
         ids = [_id_of(run) for run in ([runs] if isinstance(runs, str | Run) else runs)]
@@ -197,4 +197,6 @@ class Journal:
 
 
 def _id_of(run: object) -> str:
-    return run.id if isinstance(run, Run) else ascii(run) if not str(run).isprintable() else str(run)
+    if isinstance(run, Run):
+        return run.id
+    return str(run) if str(run).isprintable() else ascii(run)

@@ -12,6 +12,7 @@ Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 """A duration, or a time since 1970. The bounds are checked when it is read from JSON."""
 FinishReason = Literal["stop", "tool_calls", "length", "filtered"]
 LONGEST_PROMPT = 20_000_000
+UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Do not assume that it failed."
 REPAIR_OPENING = "That does not fit the schema:"
 """How a user turn starts when it asks for an answer to be corrected, and so is no new prompt."""
 
@@ -51,6 +52,7 @@ class ToolResult(Value, frozen=True, gc=False, tag="tool_result"):
     name: str
     content: str
     is_error: bool = False
+    images: tuple[Image, ...] = ()
 
 
 Part = Text | Image | Reasoning | ToolCall | ToolResult
@@ -74,7 +76,7 @@ class Message(Value, frozen=True, dict=True):
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        return tuple([part for part in self.parts if isinstance(part, ToolCall)])
+        return tuple(part for part in self.parts if isinstance(part, ToolCall))
 
     @property
     def encodings(self) -> dict[Any, Any]:
@@ -98,6 +100,8 @@ class Request(Value, frozen=True):
     system: str | None = None
     tools: tuple[ToolSpec, ...] = ()
     output: OutputSpec | None = None
+    pin: tuple[str, ...] = ()
+    """Tells a chain to ask only the candidate with this label. Further labels are for a chain inside that one."""
 
 
 class Usage(Value, frozen=True, gc=False):
@@ -151,6 +155,8 @@ class Response(Value, frozen=True):
     usage: Usage | None = None
     cost: float | None = None
     attempts: tuple[Attempt, ...] = ()
+    via: tuple[str, ...] = ()
+    """If `model` is in a chain inside a wrapper, the labels of the wrappers that lead to it."""
 
     @property
     def text(self) -> str:
@@ -159,6 +165,32 @@ class Response(Value, frozen=True):
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self.message.tool_calls
+
+
+class CostTotal:
+    """A sum of US dollars. One answer at an unknown price makes the whole sum unknown."""
+
+    def __init__(self, attempts: Iterable[Attempt] = ()) -> None:
+        self.known = 0.0
+        self.unpriced: str | None = None
+        """A model that answered at an unknown price."""
+        for attempt in attempts:
+            self.add_attempt(attempt)
+
+    def add(self, cost: float | None, model: str | None = None) -> None:
+        if cost is None:
+            self.unpriced = model or "an earlier answer"
+        else:
+            self.known += cost
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        """A failed attempt that reported no usage is left out."""
+        if attempt.cost is not None or attempt.outcome == "ok":
+            self.add(attempt.cost, attempt.model)
+
+    @property
+    def value(self) -> float | None:
+        return None if self.unpriced else self.known
 
 
 def as_request(prompt: str | Request) -> Request:

@@ -6,7 +6,8 @@ from typing import Any
 
 from nbfallback.errors import UsageError
 from nbfallback.messages import OutputSpec
-from nbfallback.tools.schemas import complaints, normalise
+from nbfallback.text import clip
+from nbfallback.tools.tool import complaints, normalise
 
 _FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
@@ -28,7 +29,8 @@ class Output:
         except PydanticUserError as error:
             raise UsageError(f"{kind.__name__} has no JSON schema: {error.message.splitlines()[0]}") from None
         # A recursive type is a reference to its own definition, and providers want an object at the top.
-        schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]] if "$ref" in schema else {}
+        if "$ref" in schema:
+            schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
         if "properties" not in schema:
             raise UsageError(f"The output type is a pydantic model or a dataclass, and {kind.__name__} is neither.")
         self.spec = OutputSpec(re.sub(r"[^\w-]", "_", kind.__name__, flags=re.ASCII)[:64], schema)
@@ -52,7 +54,9 @@ class Output:
 
 def as_output(kind: object) -> Output:
     if not isinstance(kind, type):
-        raise UsageError(f"The output type is a pydantic model or a dataclass (the class itself), not {kind!r:.60}.")
+        raise UsageError(
+            f"The output type is a pydantic model or a dataclass (the class itself), not {clip(repr(kind), 60)}."
+        )
     return _cached(kind)
 
 

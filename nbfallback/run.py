@@ -6,24 +6,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nbfallback.blocking import block_on
 from nbfallback.errors import NbfallbackError, UsageError
-from nbfallback.fallback.chain import Models, as_chain
+from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.providers.model import Model
 from nbfallback.runner import branches, transcript
-from nbfallback.runner.config import AgentConfig, Host, Limits
+from nbfallback.runner.config import AgentConfig, Options, describe_candidates, recorded_chain
+from nbfallback.runner.context import RunContext
 from nbfallback.runner.decisions import CHOICES, Question, decide
-from nbfallback.runner.live import remember, repinned, revive
-from nbfallback.runner.loop import Execution, amend
+from nbfallback.runner.loop import Execution, RunRequest
 from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.session import current_session
 from nbfallback.runner.state import State
 from nbfallback.runner.view import ReplayInfo, RunView
 from nbfallback.store.records import Decision, Entry, PinEntry
-from nbfallback.text import well_formed
+from nbfallback.text import clip, well_formed
 from nbfallback.values import encode_result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 RUN_THE_CELL = "Recorded. No agent in this process holds the run's tools, so run its cell again to continue."
+RESUME_THE_FORK = "Recorded. Continue it with `agent.resume(run)`, on an agent that has its models and tools."
 Which = int | str | None
 """Picks a waiting call by position, tool name or its question's key. None picks all that the answer fits."""
 
@@ -31,37 +33,31 @@ Which = int | str | None
 class Run(RunView):
     """One run, as this process last saw it.
 
-    A decision is recorded at once. If an agent here holds the run's tools, the run then goes on, and this
+    A decision is recorded at once. If an agent here holds the run's tools, the run is then resumed, and this
     object follows it; `resume=False` only records.
     """
 
-    def __init__(
-        self, recorder: RunRecorder, visit: ReplayInfo | None = None, config: AgentConfig | None = None
-    ) -> None:
-        super().__init__(recorder, visit or ReplayInfo(), config.output if config else None)
-        self._config = config
-
     @property
     def text(self) -> str:
-        if self.status != "done" and (now := RunRecorder.find(self._recorder.store, self.id)) and now.status == "done":
-            self._recorder, self._visit = (
-                now,
-                ReplayInfo(),
-            )  # it was finished through another object, or in the background
+        if self.status != "done":
+            # It may have been finished through another object, or in the background.
+            stored = RunRecorder.find(self.recorder.store, self.id)
+            if stored and stored.status == "done":
+                self.recorder, self.info = stored, ReplayInfo()
         return super().text
 
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
-        """Let a call run that waits for approval, or that repeats another run's write."""
+        """Let a call run that waits for approval, or that may repeat another run's write."""
         return self._decide("approve", call, "", resume)
 
     def deny(self, reason: str = "", call: Which = None, *, resume: bool = True) -> Self:
         """Refuse a call. The model is told so, and why."""
         if not isinstance(reason, str):
-            raise UsageError(f"deny takes a reason in words, not {reason!r:.40}. To pick a call, use call=.")
+            raise UsageError(f"deny takes a reason in words, not {clip(repr(reason), 40)}. To pick a call, use call=.")
         return self._decide("deny", call, well_formed(reason), resume)
 
     def reuse(self, call: Which = None, *, resume: bool = True) -> Self:
-        """Take the result of the same write in another run, rather than do it again."""
+        """Take the result of the earlier write, rather than write again."""
         return self._decide("reuse", call, "", resume)
 
     def resolve(self, result: Any, call: Which = None, *, resume: bool = True) -> Self:
@@ -69,25 +65,27 @@ class Run(RunView):
         return self._decide("resolve", call, encode_result(result), resume)
 
     def retry(self, call: Which = None, *, resume: bool = True) -> Self:
-        """Run a call that is in doubt again. With none, continue a run that failed or was interrupted."""
-        if call is None and not self.pending:
-            return self._go_on() if resume and self.status != "done" else self
-        return self._decide("retry", call, "", resume)
+        """Run a call that is in doubt again. With none, resume a run that stopped, or one whose write failed."""
+        if call is not None or self.pending:
+            return self._decide("retry", call, "", resume)
+        if resume and (self.status != "done" or self.failed_calls):
+            self._resume()
+        return self
 
     def repin(self, model: str | Model, *, resume: bool = True) -> Self:
         """Move the run's later steps to another model: one of its candidates, or any other."""
-        config = self._live_config()
+        config = self._usable_config()
         if config and isinstance(model, str) and model in config.chain.labels:
             chain = config.chain.only(model)
         else:
             chain = as_chain(model)
         if len(chain.labels) != 1:
             raise UsageError("A run is pinned to one model. To try several, use run.fork(model=[...]).")
-        pin = PinEntry(chain.spec, "repinned")
-        self._amend(lambda state: [] if state.pin and state.pin.model == pin.model else [pin])
-        repinned[self._recorder.store.token, chain.spec] = chain
-        self._config = config or revive(self._recorder, chain)
-        return self._go_on() if resume and self.status != "done" and not self.pending else self
+        self._amend(lambda state: [] if state.pinned == chain.spec else [PinEntry(chain.spec, "repinned")])
+        if config := config or self._usable_config(chain):
+            self.config = replace(config, repinned=chain)
+            current_session().remember(self.recorder.store, self.recorder.line, self.config)
+        return self._resume_if_ready(resume)
 
     def fork(
         self,
@@ -103,22 +101,23 @@ class Run(RunView):
             step: Counted from 1.
             model: Other candidates for the fork. Without them it keeps the pin.
             results: Keep the step's response too, and replace these results, by position or tool name.
+            resume: False records the fork, and asks no model yet.
         """
         if not isinstance(results, Mapping | None):
             raise UsageError("results maps a call's position or tool name to its result, as in {'weather': 'rain'}.")
         chain = None if model is None else as_chain(model)
-        source = RunRecorder.load(self._recorder.store, self.id)
-        recorder = branches.fork(source, step, AgentConfig(chain).candidates if chain else None, results or {})
-        config = self._live_config() or revive(source, chain)
-        if config and chain:
-            config = replace(config, chain=chain)
-        if config and resume:
-            return Run(recorder, config=config)._go_on()
-        if config:
-            remember(recorder.store, recorder.line, config)
-        advice = "Recorded. Continue it with `agent.resume(run)`, on an agent that has its models and tools."
-        forked = Run(recorder, config=config)._amend(lambda state: [])
-        forked._visit = ReplayInfo(notice=None if config or forked.status == "done" else advice)
+        source = RunRecorder.load(self.recorder.store, self.id)
+        recorder = branches.fork(source, step, describe_candidates(chain) if chain else None, results or {})
+        forked = Run(recorder, self._usable_config(chain))
+        if forked.config and resume:
+            forked._resume()
+            return forked
+        forked._amend(lambda state: [])
+        current_session().note_used(recorder.store, [recorder.id])
+        if forked.config:
+            current_session().remember(recorder.store, recorder.line, forked.config)
+        elif forked.status != "done":
+            forked.info = ReplayInfo(notice=RESUME_THE_FORK)
         return forked
 
     def diff(self, other: "Run") -> "DataFrame":
@@ -127,14 +126,31 @@ class Run(RunView):
             raise UsageError(f"diff takes another Run, such as journal[run_id], not a {type(other).__name__}.")
         return transcript.diff(self.state, other.state)
 
-    def _live_config(self) -> AgentConfig | None:
-        config = self._config or revive(self._recorder)
-        return config and config.latest()
+    def _usable_config(self, chain: Chain | None = None) -> AgentConfig | None:
+        """What can resume the run here: the config that it had, or else a new one if it needs no code."""
+        if config := self.config or current_session().recall(self.recorder.store, self.state.header):
+            return replace(config.latest(), chain=chain) if chain else config.latest()
+        request = self.state.request
+        if request.tools or request.output:
+            return None
+        chain = chain or recorded_chain(request)
+        return AgentConfig(chain, system=request.system) if chain else None
 
     def _decide(self, decision: Decision, call: Which, content: str, resume: bool) -> Self:
         questions = self._pick(decision, call)
-        self._amend(lambda state: [e for question in questions for e in decide(state, question, decision, content)])
-        return self._go_on() if resume and not self.pending and self.status != "done" else self
+        if decision == "retry":
+            self._require_no_call_running()
+
+        def entries(state: State) -> list[Entry]:
+            return [entry for question in questions for entry in decide(state, question, decision, content)]
+
+        self._amend(entries)
+        return self._resume_if_ready(resume)
+
+    def _require_no_call_running(self) -> None:
+        for call in self.state.waiting:
+            if call.intent and call.intent.idempotency_key in self.recorder.store.running_calls:
+                raise UsageError(f"{call.name} is still running here, as a thread can't be stopped. Let it end first.")
 
     def _pick(self, decision: Decision, call: Which) -> list[Question]:
         """Only questions that this object has shown can be answered through it."""
@@ -143,35 +159,42 @@ class Run(RunView):
         picked = [each for each in self.pending if call in (None, each.key, each.position, each.tool)]
         fitting = [each for each in picked if decision in CHOICES[each.reason]] or picked
         if len(fitting) > 1 and decision == "resolve":
-            listing = ", ".join(f"{each.position}: {each.tool}" for each in fitting)
-            raise UsageError(f"Several calls are waiting ({listing}). Pick one with call=position.")
-        if fitting:
+            raise UsageError(f"Several calls are waiting ({_listed(fitting)}). Pick one with call=position.")
+        # The cell that decided may be running again, and that must not stop Run All.
+        if fitting or self._was_decided(decision, call):
             return fitting
-        # The cell that decided is being run again, which must not stop Run All.
-        for each in self.tool_calls:
-            for given in each.decisions:
-                if given.decision == decision and call in (None, given.question, each.position, each.name):
-                    return []
-        waiting = ", ".join(f"{each.position}: {each.tool}" for each in self.pending)
-        state = f"waits for {waiting}, not for {call!r}" if waiting else f"is {self.status}, with no open question"
-        raise UsageError(f"Run {self.id!r} {state}, so there is nothing to {decision}.")
+        if self.pending:
+            situation = f"waits for {_listed(self.pending)}, not for {call!r}"
+        else:
+            situation = f"is {self.status}, with no open question"
+        raise UsageError(f"Run {self.id!r} {situation}, so there is nothing to {decision}.")
 
-    def _amend(self, entries: Callable[[State], list[Entry]]) -> Self:
-        ttl = self._config.limits.claim_ttl if self._config else Limits().claim_ttl
-        self._recorder = block_on(lambda task: amend(self._recorder, entries, ttl))
+    def _was_decided(self, decision: Decision, call: Which) -> bool:
+        return any(
+            given.decision == decision and call in (None, given.question, each.position, each.name)
+            for each in self.tool_calls
+            for given in each.decisions
+        )
+
+    def _amend(self, entries: Callable[[State], list[Entry]]) -> None:
+        options = self.config.options if self.config else Options()
+        self.recorder = block_on(lambda task: self.recorder.amend(entries, options.claim_ttl))
+
+    def _resume_if_ready(self, resume: bool) -> Self:
+        if resume and not self.pending and self.status != "done":
+            self._resume()
         return self
 
-    def _go_on(self) -> Self:
-        config = self._live_config()
+    def _resume(self) -> None:
+        config = self._usable_config()
         if config is None:
-            self._visit = ReplayInfo(notice=RUN_THE_CELL)
-            return self
-        execution = Execution(entry_point(self._recorder), config)
-        try:
-            block_on(lambda task: perform(execution, Host(on_calling_thread=task.on_calling_thread)))
-        finally:
-            vars(self).update(vars(run_of(execution) or self))
-        return self
+            self.info = ReplayInfo(notice=RUN_THE_CELL)
+            return
+        request, context = RunRequest(self.recorder.first_of_line(), config), RunContext()
+        block_on(lambda task: execute(request, replace(context, calling_thread=task), self._follow))
+
+    def _follow(self, run: "Run") -> None:
+        self.recorder, self.config, self.info = run.recorder, run.config, run.info
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         from nbfallback.render import mimebundle
@@ -179,22 +202,23 @@ class Run(RunView):
         return mimebundle(self)
 
 
-def entry_point(recorder: RunRecorder) -> RunRecorder:
-    """A branch is reached through its line's first run, as its cell would reach it."""
-    return (recorder.line != recorder.id and RunRecorder.find(recorder.store, recorder.line)) or recorder
+def _listed(questions: list[Question]) -> str:
+    return ", ".join(f"{question.position}: {question.tool}" for question in questions)
 
 
-def run_of(execution: Execution) -> Run | None:
-    visit = ReplayInfo(execution.replayed, tuple(execution.stale), execution.earlier_attempts)
-    return Run(execution.recorder, visit, execution.config) if execution.recorder else None
+async def execute(request: RunRequest, context: RunContext, on_run: Callable[[Run], None] | None = None) -> Run:
+    """Take a request to its answer. `on_run` gets the run as soon as there is one, and so does an error's `run`."""
+    latest: Run | None = None
 
+    def note(view: RunView) -> None:
+        nonlocal latest
+        latest = Run(view.recorder, view.config, view.info)
+        if on_run:
+            on_run(latest)
 
-async def perform(execution: Execution, host: Host) -> Run:
     try:
-        await execution.run(host)
+        result = await Execution(request, context, note).run()
     except NbfallbackError as error:
-        error.run = run_of(execution)
+        error.run = latest
         raise
-    run = run_of(execution)
-    assert run
-    return run
+    return Run(result.recorder, result.config, result.info)

@@ -1,11 +1,14 @@
 """Small things that are done to text everywhere: cleaning, clipping, plurals and nearest spellings."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+LONGEST_JSON = 20_000
+"""Longer JSON is shown as it is, because parsing it for every redraw would be slow."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -32,6 +35,17 @@ def one_line(text: str, limit: int) -> str:
     start = clip(text, limit * 4)  # so that a huge text is never split into words
     line = printable(" ".join(start.split()))
     return line if len(line) <= limit else clip(line, limit - 1)
+
+
+def signature(name: str, arguments: str, limit: int = 100) -> str:
+    """A call on one line, as Python would write it. Arguments that are not a JSON object are left as they are."""
+    if len(arguments) < LONGEST_JSON:
+        try:
+            values = json.loads(arguments or "{}")
+            arguments = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        except (ValueError, AttributeError, RecursionError):
+            pass
+    return f"{one_line(name, 64)}({one_line(arguments, limit)})"
 
 
 def plural(number: int, noun: str) -> str:

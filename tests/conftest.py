@@ -1,8 +1,10 @@
 import os
 import signal
+import time
 
 import pytest
 
+from nbfallback import clock
 from nbfallback.simulator import serve
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
 
@@ -19,6 +21,8 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.endswith(SETTINGS) or name.startswith("NBFALLBACK_"):
             monkeypatch.delenv(name)
+    yield
+    clock.advance(time.time() - clock.wall())  # A test that moved the clock must not set it apart from its workers'.
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """Rows on a Dask cluster: one task a row, and Dask decides where.
 
-The budget, the cool-downs and the count of rows in flight stay with the caller, who briefs each task and hears of its
-attempts. Dask runs a lost worker's task again; the journal is what makes that safe.
+The budget, the cool-downs and the count of rows in flight stay with the caller, who sends them with each task and
+learns of its attempts. Dask runs a lost worker's task again; the journal is what makes that safe.
 """
 
 import asyncio
+import copy
 import dataclasses
 import io
 import pickle
@@ -20,15 +21,14 @@ from typing import Any
 
 import anyio
 
-from nbfallback.batch.budget import Budget
-from nbfallback.batch.outcome import Outcome, explain
-from nbfallback.batch.shift import Hand, Order, Shift, Terms
+from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
 from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, UsageError
 from nbfallback.fallback.health import CircuitBreaker
 from nbfallback.journal import Journal
 from nbfallback.messages import Attempt
-from nbfallback.runner.config import in_worker_thread
+from nbfallback.runner.context import BatchScope, Budget, in_worker_thread
+from nbfallback.store.driver import Owner
 from nbfallback.store.sqlite import FileDriver
 from nbfallback.store.store import Store
 
@@ -43,17 +43,18 @@ _LOST = "Its Dask worker died each time that it was tried. Check what its tools 
 
 
 @dataclasses.dataclass
-class _Briefing:
-    order: Order
+class _RowTask:
+    row: RowRequest
     budget: Budget
     down: tuple[str, ...]
+    """The candidates that the row should skip."""
 
 
 @dataclasses.dataclass
-class _Return:
-    outcome: Outcome | None = None
+class _RowResult:
+    outcome: RowOutcome | None = None
     attempts: tuple[Attempt, ...] = ()
-    fault: Exception | None = None
+    error: BaseException | None = None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -64,13 +65,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class ClusterShift(Shift):
-    def __init__(self, journal: Journal, terms: Terms, client: Any) -> None:
-        super().__init__(journal.store, terms)
+class DaskExecutor(BatchExecutor):
+    def __init__(self, journal: Journal, config: BatchConfig, scope: BatchScope, client: Any) -> None:
+        super().__init__(journal.store, config, scope)
         if not isinstance(client, distributed.Client):
             raise UsageError(f"client is a dask.distributed.Client, not a {type(client).__name__}.")
+        payload = io.BytesIO()
         try:
-            _Pickler(payload := io.BytesIO()).dump((journal, terms))
+            _Pickler(payload).dump((journal, config))
         except NbfallbackError:
             raise
         except Exception as error:
@@ -79,7 +81,7 @@ class ClusterShift(Shift):
                 "Have each tool open its own connections and files."
             ) from None
         self._client: Any = client
-        self._post = _Post(payload.getvalue(), self.store.token, terms.run_ids)
+        self._plugin = _WorkerPlugin(payload.getvalue(), self.store.owner, scope)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -87,16 +89,14 @@ class ClusterShift(Shift):
             await in_worker_thread(self._open)
             yield
         finally:
-            with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):  # the cluster may be gone
-                await in_worker_thread(lambda: self._client.unregister_worker_plugin(self._post.name))
+            with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):  # The cluster may be gone.
+                await in_worker_thread(lambda: self._client.unregister_worker_plugin(self._plugin.name))
 
     def _open(self) -> None:
-        driver = self.store.driver
-        with driver.writing() as db, db.transaction():
-            driver.announce(self.store.token)
+        self.store.announce()
         try:
-            self._client.register_plugin(self._post)
-            self._client.run(_check, self._post.name)
+            self._client.register_plugin(self._plugin)
+            self._client.run(_check, self._plugin.name)
         except NbfallbackError:
             raise
         except Exception as error:
@@ -104,85 +104,89 @@ class ClusterShift(Shift):
                 f"The Dask workers can't take the batch: {explain(error)}. "
                 "Check that the client is open, and that each worker can import nbfallback and the tools."
             ) from None
-        self._executor = self._client.get_executor(pure=False)
+        self._pool = self._client.get_executor(pure=False)
 
-    def halt(self, fault: Exception | None = None) -> None:
+    def halt(self, error: BaseException | None = None) -> None:
         if not self.halted:
             threading.Thread(target=self._halt_workers, name="nbfallback-halt", daemon=True).start()
-        super().halt(fault)
+        super().halt(error)
 
     def _halt_workers(self) -> None:
-        with suppress(Exception):  # a row that does not hear of it just runs to its end
-            self._client.run(_halt, self._post.name, on_error="ignore")
+        with suppress(Exception):  # A row that does not hear of it just runs to its end.
+            self._client.run(_halt, self._plugin.name, on_error="ignore")
 
-    async def _carry_out(self, order: Order, hand: Hand) -> Outcome:
-        if not order.was_done:
-            await hand.before_request()
-        briefing = _Briefing(order, self.budget, tuple(takewhile(hand.is_cooling, self.terms.config.chain.labels[:-1])))
+    async def _execute(self, row: RowRequest, gate: RowGate) -> RowOutcome:
+        if not row.was_done:
+            await gate.before_request(pin=None)
+        down = tuple(takewhile(self.health.skips, self.config.agent.chain.labels[:-1]))
         try:
-            back: _Return = await asyncio.wrap_future(self._executor.submit(nbfallback_row, self._post.name, briefing))
+            future = self._pool.submit(nbfallback_row, self._plugin.name, _RowTask(row, self.budget, down))
+            result: _RowResult = await asyncio.wrap_future(future)
         except distributed.KilledWorker:
-            return Outcome("failed", error=_LOST)
+            return RowOutcome("failed", error=_LOST)
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
             raise UsageError("Dask cancelled a row, as when its cluster closes. Run it again to continue.") from None
-        for attempt in back.attempts:
-            hand.observe(attempt)
-        if isinstance(back.fault, RunBusyError):
-            raise back.fault
-        if back.fault:
-            self.halt(back.fault)
-        return back.outcome or Outcome("interrupted")
+        for attempt in result.attempts:
+            gate.attempts.append(attempt)
+            self.health.observe(attempt)
+            self.budget.spent.add_attempt(attempt)
+        if isinstance(result.error, RunBusyError):
+            raise result.error
+        if result.error:
+            self.halt(result.error)
+        return result.outcome or RowOutcome("interrupted")
 
 
-class _Post(distributed.WorkerPlugin):
+class _WorkerPlugin(distributed.WorkerPlugin):
     """The batch on one worker. As a plugin it is sent once, and also reaches workers that join later."""
 
-    def __init__(self, payload: bytes, token: str, run_ids: set[str]) -> None:
+    def __init__(self, payload: bytes, caller: Owner, scope: BatchScope) -> None:
         self.name = f"nbfallback-{uuid.uuid4().hex}"
-        self._payload, self._token, self._host = payload, token, socket.gethostname()
-        self._run_ids = run_ids  # still empty when the payload is made
-        self._rows: dict[Shift, Task[_Return]] = {}
-        self._first_writes: set[str] = set()
+        self._payload, self._caller = payload, caller
+        self._scope = scope
+        """It is not in the payload, which is made before the rows are known, to refuse a bad agent at once."""
+        self._rows: dict[BatchExecutor, Task[_RowResult]] = {}
         self._halted = False
 
     @cached_property
-    def joined(self) -> tuple[Store, Terms]:
+    def joined(self) -> tuple[Store, BatchConfig]:
         """The caller's liveness lock can be seen only through the very journal that the caller has."""
-        journal, terms = pickle.loads(self._payload)
+        journal, config = pickle.loads(self._payload)
         store, here = journal.store, socket.gethostname()
-        is_remote_file = isinstance(store.driver, FileDriver) and here != self._host
-        if is_remote_file or not (journal.exists() and store.driver.is_alive(self._token, same_host=True)):
+        is_remote_file = isinstance(store.driver, FileDriver) and here != self._caller.host
+        sees_caller = journal.exists() and store.driver.is_alive(self._caller.token, same_host=True, last_heard=0)
+        if is_remote_file or not sees_caller:
             raise JournalError(
                 f"The Dask worker on {here} does not share the journal {journal.name}, so it could repeat a write. "
                 "Use a PostgreSQL URL that leads every machine to the same server."
             )
-        return store, terms._replace(run_ids=self._run_ids)
+        return store, config
 
-    def take(self, briefing: _Briefing) -> _Return:
+    def run_row(self, sent: _RowTask) -> _RowResult:
         try:
-            shift = Shift(*self.joined)
+            store, config = self.joined
         except NbfallbackError as error:
-            return _Return(fault=error)
-        shift.budget = Budget(**vars(briefing.budget))  # a worker in the caller's process is handed the original
-        shift.weather = CircuitBreaker(shift.terms.config.chain.labels, briefing.down)
-        shift.first_writes = self._first_writes
-        task = self._rows[shift] = Task()
-        shift.halted = self._halted
+            return _RowResult(error=error)
+        executor = BatchExecutor(store, config, self._scope)
+        executor.budget = copy.deepcopy(sent.budget)  # A worker in the caller's process is handed the original.
+        executor.health = CircuitBreaker(config.agent.chain.labels, sent.down)
+        task = self._rows[executor] = Task()
+        executor.halted = self._halted
         try:
-            task.start(lambda: _take(shift, briefing.order))
+            task.start(lambda: _run_row(executor, sent.row))
             return task.result()
-        except KeyboardInterrupt:  # how a cancelled task ends
-            return _Return()
+        except KeyboardInterrupt:  # This is how a cancelled task ends.
+            return _RowResult()
         finally:
-            del self._rows[shift]
+            del self._rows[executor]
 
     def halt(self) -> None:
         self._halted = True
-        for shift in list(self._rows):
-            shift.halt()
+        for executor in list(self._rows):
+            executor.halt()
 
     def teardown(self, worker: Any) -> None:
         """Dask can't cancel a task that has started."""
@@ -191,21 +195,21 @@ class _Post(distributed.WorkerPlugin):
             task.cancel(wait=False)
 
 
-async def _take(shift: Shift, order: Order) -> _Return:
-    hand = Hand(shift)
+async def _run_row(executor: BatchExecutor, row: RowRequest) -> _RowResult:
+    gate = RowGate(executor)
     try:
-        outcome = await shift.take(order, hand)
+        outcome = await executor.run_row(row, gate)
     except RunBusyError as error:
-        return _Return(None, tuple(hand.attempts), error)
-    return _Return(outcome, tuple(hand.attempts), shift.fault)
+        return _RowResult(None, tuple(gate.attempts), error)
+    return _RowResult(outcome, tuple(gate.attempts), executor.error)
 
 
-def nbfallback_row(name: str, briefing: _Briefing) -> _Return:
+def nbfallback_row(name: str, sent: _RowTask) -> _RowResult:
     """Its name is what Dask's dashboard shows."""
-    post: Any = distributed.get_worker().plugins.get(name)
+    plugin: Any = distributed.get_worker().plugins.get(name)
     # A row mostly waits, so it gives its place among the worker's threads to the next.
     distributed.secede()  # type: ignore[no-untyped-call]
-    return post.take(briefing) if post else _Return()
+    return plugin.run_row(sent) if plugin else _RowResult()
 
 
 def _check(name: str, dask_worker: Any) -> None:

@@ -3,25 +3,25 @@
 The journal is asked about many runs at once, and an answer that needs no recheck is taken from its run's summary.
 """
 
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbfallback.batch.budget import Budget
-from nbfallback.batch.outcome import Outcome
+from nbfallback.batch.executor import BatchConfig, RowOutcome
 from nbfallback.batch.rows import Rows
-from nbfallback.batch.shift import Terms
 from nbfallback.errors import UsageError
-from nbfallback.runner.identity import prompt_message, unnamed_id
+from nbfallback.messages import CostTotal
+from nbfallback.prompts import prompt_message
+from nbfallback.runner.identity import unnamed_id
+from nbfallback.runner.view import PARTIAL_PROMPT
+from nbfallback.store.queries import RunSummary, summaries_of_lines
 from nbfallback.store.store import Store
+from nbfallback.values import is_partial
 
 CHUNK = 500
-_SUMMARIES = """SELECT runs.run_id, status, updated_at, runs.cost, model, text, simulated, steps, last.outcome
-    FROM runs LEFT JOIN records AS last ON last.run_id = runs.run_id AND last.key = 'step:' || steps || ':response'
-    WHERE runs.run_id IN ({})"""
-_BRANCHES = "SELECT cost, model FROM runs WHERE line <> run_id AND line IN ({})"
-PENDING = Outcome("pending")
+PENDING = RowOutcome("pending")
 
 
 @dataclass(slots=True, eq=False)
@@ -30,69 +30,77 @@ class Job:
 
     position: int
     """Of its first row."""
-    duplicate: int = 0
+    duplicate: int | str = 0
     rows: int = 1
-    outcome: Outcome = PENDING
+    outcome: RowOutcome = PENDING
     value: Any = None
     """The answer as the output type."""
+    is_partial: bool = False
     was_done: bool = False
     tried_at: float = 0.0
 
 
 class Plan:
-    def __init__(self, store: Store, rows: Rows, terms: Terms, budget: Budget) -> None:
-        self._store, self._rows, self._terms, self._budget = store, rows, terms, budget
-        effects = {tool.effect for tool in terms.config.tools.values()}
-        self._reads, self._writes = "read" in effects, bool(effects - {"read"})
-        self._by_id: dict[str, Job] = {}
+    def __init__(self, store: Store, rows: Rows, config: BatchConfig, spent: CostTotal) -> None:
+        """`spent` gets what the rows have cost before, so that `max_cost` survives a resume."""
+        self._store, self._rows, self._config, self._spent = store, rows, config, spent
         self._copies: Counter[str] = Counter()
+        self.jobs: dict[str, Job] = {}
+        """By the id of each one's first run."""
         self.job_of_row: list[Job] = []
 
     def chunks(self) -> Iterator[list[Job]]:
         """Each chunk's new jobs, with what is known of them. Later rows may yet join a job."""
         for start in range(0, len(self._rows), CHUNK):
             jobs = [self._job(position) for position in range(start, min(start + CHUNK, len(self._rows)))]
+            self.job_of_row += jobs
             new = [job for position, job in enumerate(jobs, start) if job.position == position]
-            self._look_up([job.outcome.run_id for job in new if job.outcome.run_id])
+            if lines := [job.outcome.run_id for job in new if job.outcome.run_id]:
+                for summary in summaries_of_lines(self._store, lines):
+                    self._take_in(summary)
             yield new
-        if self.job_of_row and not self._by_id:
+        if self.job_of_row and not self.jobs:
             raise UsageError(f"No row has a prompt. In the first: {self.job_of_row[0].outcome.error}")
 
     def _job(self, position: int) -> Job:
-        config, sample = self._terms.config, self._terms.sample
+        agent, sample = self._config.agent, self._config.sample
         try:
-            message = prompt_message(self._rows.prompt(position))
+            prompt = self._rows.prompt(position)
+            message = prompt_message(prompt)
         except UsageError as error:
-            self.job_of_row.append(Job(position, outcome=Outcome("failed", error=str(error))))
-            return self.job_of_row[-1]
-        run_id, duplicate = unnamed_id(config, message, sample, 0), 0
-        if self._writes and run_id in self._by_id:
-            self._copies[run_id] = duplicate = self._copies[run_id] + 1
-            run_id = unnamed_id(config, message, sample, duplicate)
-        if job := self._by_id.get(run_id):
-            job.rows += 1
+            return Job(position, outcome=RowOutcome("failed", error=str(error)))
+        duplicate: int | str = 0 if agent.options.replay else uuid.uuid4().hex
+        run_id = unnamed_id(agent, message, sample, duplicate)
+        if run_id in self.jobs and agent.has_effects:  # Each of two equal rows is owed its own effect.
+            self._copies[run_id] += 1
+            duplicate = self._copies[run_id]
+            run_id = unnamed_id(agent, message, sample, duplicate)
+        if run_id in self.jobs:
+            self.jobs[run_id].rows += 1
         else:
-            job = self._by_id[run_id] = Job(position, duplicate, outcome=Outcome("pending", run_id))
-            if self._writes:
-                self._terms.run_ids.add(run_id)
-        self.job_of_row.append(job)
-        return job
+            outcome = RowOutcome("pending", run_id)
+            self.jobs[run_id] = Job(position, duplicate, outcome=outcome, is_partial=is_partial(prompt))
+        return self.jobs[run_id]
 
-    def _look_up(self, ids: list[str]) -> None:
-        if not ids:
+    def _take_in(self, run: RunSummary) -> None:
+        self._spent.add(run.cost, run.model)
+        if run.run_id != run.line:
             return
-        marks = ", ".join("?" * len(ids))
-        with self._store.driver.reading() as db:
-            summaries = db.query(_SUMMARIES.format(marks), ids)
-            branches = db.query(_BRANCHES.format(marks), ids) if self._reads else []
-        for cost, model in branches:
-            self._budget.add(cost, model)
-        for run_id, status, updated_at, cost, model, text, simulated, steps, ending in summaries:
-            self._budget.add(cost, model)
-            job = self._by_id[run_id]
-            job.was_done, job.tried_at = status == "done", updated_at
-            # PostgreSQL keeps U+FFFD in a summary where the answer has NUL.
-            if job.was_done and ending == "stop" and "\ufffd" not in text and not (self._reads and steps > 1):
-                job.outcome = Outcome("done", run_id, cost, model, text, None, True, bool(simulated))
-            else:
-                job.outcome = Outcome("pending", run_id, cost)
+        job = self.jobs[run.run_id]
+        job.was_done, job.tried_at = run.status == "done", run.updated_at
+        may_have_called_tools = bool(self._config.agent.tools) and run.steps > 1
+        # PostgreSQL keeps U+FFFD in a summary where the answer has NUL, so such an answer is read from its record.
+        is_plain_answer = run.finish_reason == "stop" and run.text is not None and "\ufffd" not in run.text
+        if job.was_done and is_plain_answer and not may_have_called_tools:
+            job.outcome = RowOutcome(
+                "done",
+                run_id=run.run_id,
+                cost=run.cost,
+                model=run.model,
+                text=run.text,
+                error=PARTIAL_PROMPT if job.is_partial else None,
+                replayed=True,
+                simulated=bool(run.simulated),
+            )
+        else:
+            job.outcome = RowOutcome("pending", run.run_id, run.cost)

@@ -2,9 +2,9 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from time import monotonic
 
-from nbfallback.batch.outcome import Outcome
+from nbfallback.batch.executor import RowOutcome
+from nbfallback.clock import monotonic
 from nbfallback.messages import Value
 
 RATE_WINDOW = 30.0
@@ -47,35 +47,45 @@ class ProgressCounter:
         self._began = monotonic()
         self._rows: Counter[str] = Counter()
         self._wins = Counter(dict.fromkeys(labels, 0))
-        self._cost: float | None = 0.0
+        self.replayed_writes = 0
+        """Rows whose effect is one that an earlier call had."""
         self._simulated = False
-        self._marks: deque[tuple[float, int]] = deque()
+        self._readings: deque[tuple[float, int]] = deque()
 
     @property
     def has_answers(self) -> bool:
         return any(self._wins.values())
 
-    def count(self, outcome: Outcome, rows: int) -> None:
-        if outcome.status in ("done", "failed", "paused"):
-            self._rows["replayed" if outcome.replayed else outcome.status] += rows
-        if outcome.status == "done" and outcome.model:
-            self._wins[outcome.model] += rows
-        self._simulated = self._simulated or outcome.simulated
+    def count(self, outcome: RowOutcome, rows: int) -> None:
+        if outcome.status == "done":
+            self._rows["replayed" if outcome.replayed else "done"] += rows
+            self._wins[outcome.model or ""] += rows
+        elif outcome.status in ("failed", "paused"):
+            self._rows[outcome.status] += rows
+        if outcome.replayed and outcome.wrote:
+            self.replayed_writes += rows
+        self._simulated |= outcome.simulated
 
-    def charge(self, cost: float | None) -> None:
-        self._cost = None if cost is None or self._cost is None else self._cost + cost
-
-    def mark(self) -> None:
-        """Take a reading for the rate."""
+    def take_reading(self) -> None:
+        """The rate is measured from the oldest reading that is still recent."""
         now = monotonic()
-        self._marks.append((now, self._rows.total()))
-        while self._marks[0][0] < now - RATE_WINDOW:
-            self._marks.popleft()
+        self._readings.append((now, self._rows.total()))
+        while self._readings[0][0] < now - RATE_WINDOW:
+            self._readings.popleft()
 
-    def progress(self) -> BatchProgress:
+    def progress(self, cost: float | None) -> BatchProgress:
         rows, now = self._rows, monotonic()
-        since, before = self._marks[0] if self._marks else (now, rows.total())
+        since, before = self._readings[0] if self._readings else (now, rows.total())
         rate = (rows.total() - before) / (now - since) if rows.total() > before and now > since else None
-        counts = rows["done"], rows["replayed"], rows["failed"], rows["paused"]
-        wins = dict(self._wins)
-        return BatchProgress(self._total, *counts, self._cost, wins, now - self._began, rate, self._simulated)
+        return BatchProgress(
+            total=self._total,
+            done=rows["done"],
+            replayed=rows["replayed"],
+            failed=rows["failed"],
+            paused=rows["paused"],
+            cost=cost,
+            wins=dict(self._wins),
+            seconds=now - self._began,
+            rate=rate,
+            simulated=self._simulated,
+        )

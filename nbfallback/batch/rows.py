@@ -15,6 +15,7 @@ import pandas as pd
 
 from nbfallback.errors import UsageError
 from nbfallback.prompts import Template
+from nbfallback.text import clip, first_few
 
 _BRACED = re.compile(r"(?<!\{)\{([^{}\n]{1,200})\}")
 
@@ -56,11 +57,11 @@ class Rows:
         self._columns = {name: _cells(frame, name, positions[name]) for name in parsed.names if name in positions}
         self.outline: tuple[str, ...] = ()
         """The template and what its variables hold: all that the rows have in common."""
-        if frame.shape == (0, 0):  # what `DataFrame([])` gives: it has no names to check
+        if frame.shape == (0, 0):  # This is what `DataFrame([])` gives, and it has no names to check.
             return
         blanks = dict.fromkeys(positions, MISSING)
         scope = ChainMap[str, Any](blanks, variables or {})  # type: ignore[arg-type]
-        listing = ", ".join(f"{{{name:.40}}}" for name in list(positions)[:12]) + ", …" * (len(positions) > 12)
+        listing = first_few([f"{{{clip(name, 40)}}}" for name in positions], most=12)
         try:
             self._template = parsed.partial(scope, self._columns, self.notes.append)
         except UsageError as error:
@@ -112,7 +113,7 @@ def _as_entered(cell: Any) -> Any:
 
 
 def _refuse_near_misses(template: str, names: list[str]) -> None:
-    """A slip in `{unit price}` leaves no placeholder to call undefined, and every row would be sent the slip."""
+    """A misspelt `{unit price}` is no placeholder at all, so every row would be sent the misspelling."""
     spellings = {name.lower(): name for name in names}
     for inside in _BRACED.findall(template)[:200] if names else ():
         name = inside.partition(":")[0]

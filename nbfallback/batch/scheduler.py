@@ -4,29 +4,33 @@ Finished rows go first, since they are free; then new ones; then earlier failure
 fail never keep the others from their turn.
 """
 
+import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from time import monotonic
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
-from nbfallback.batch.outcome import Outcome, explain
+from nbfallback import clock
+from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
 from nbfallback.batch.plan import Job, Plan
 from nbfallback.batch.progress import BatchProgress, ProgressCounter
 from nbfallback.batch.rows import Rows
-from nbfallback.batch.shift import Hand, Order, Shift, Terms
 from nbfallback.batch.table import table
-from nbfallback.errors import LimitError, RunBusyError, UsageError, require_number
+from nbfallback.blocking import Task
+from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_number
 from nbfallback.journal import Journal
-from nbfallback.runner.config import AgentConfig, OnRepeat
+from nbfallback.messages import CostTotal
+from nbfallback.runner.config import AgentConfig
+from nbfallback.runner.context import BatchScope, in_worker_thread
 from nbfallback.runner.identity import require_effects
-from nbfallback.runner.live import remember
-from nbfallback.runner.model_step import require_prices
+from nbfallback.runner.session import current_session
 from nbfallback.store.records import digest
-from nbfallback.text import did_you_mean, well_formed
+from nbfallback.store.writes import note_cell
+from nbfallback.text import plural, well_formed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -34,165 +38,231 @@ if TYPE_CHECKING:
 MOST_JOBS = 1000
 TICK_SECONDS = 0.1
 BUSY_SECONDS = 0.2
-HOPELESS_ROWS, HOPELESS_SECONDS = 32, 120.0
-"""So many failures running stop a batch: at once if it has no answer at all, or else when they have lasted."""
+FAILURES_TO_STOP, SECONDS_TO_STOP = 32, 120.0
+"""A batch stops after so many failures in a row if no row has succeeded yet, or if none has for so many seconds."""
+Report = Callable[[BatchProgress], None]
 
 
 class Batch:
     def __init__(
-        self,
-        journal: Journal,
-        config: AgentConfig,
-        frame: Any,
-        template: str,
-        jobs: int,
-        sample: int,
-        on_repeat: OnRepeat,
-        variables: Mapping[str, Any] | None,
-        client: Any,
+        self, journal: Journal, agent: AgentConfig, rows: Rows, *, jobs: int, sample: int, client: Any
     ) -> None:
-        _check(config, jobs, sample, on_repeat)
-        self._jobs, self._output = int(jobs), config.output
-        self._rows = Rows(frame, template, variables)
-        # Not the data: rows that are added later belong to the same batch.
-        batch = digest("batch", [well_formed(text) for text in self._rows.outline], config.digest, int(sample))
-        terms = Terms(config, batch, int(sample), on_repeat, set())
+        require_effects(agent)
+        require_number("sample", sample, 1, whole=True)
+        require_number("jobs", jobs, 1, whole=True)
+        if jobs > MOST_JOBS:
+            raise UsageError(f"jobs is {jobs:,}, and the limit is {MOST_JOBS:,}: each takes a connection. Use fewer.")
+        self._agent, self._rows, self._jobs = agent, rows, int(jobs)
+        self._session = current_session()
+        self._cell = self._session.current_cell()
+        # The data is no part of the id, so that rows which are added later belong to the same batch.
+        batch_id = digest("batch", [well_formed(text) for text in rows.outline], agent.digest, int(sample))
+        config = BatchConfig(agent, batch_id, int(sample), agent.options.replay_only or self._session.replay_only)
+        self._lines: set[str] = set()
+        scope = BatchScope(batch_id, self._lines)
         if client is None:
-            self._shift = Shift(journal.store, terms)
+            self._executor = BatchExecutor(journal.store, config, scope)
         else:
-            from nbfallback.batch.dask import ClusterShift
+            from nbfallback.batch.dask import DaskExecutor
 
-            self._shift = ClusterShift(journal, terms, client)
-        self._plan = Plan(self._shift.store, self._rows, terms, self._shift.budget)
-        self._tally = ProgressCounter(len(self._rows), config.chain.labels)
+            self._executor = DaskExecutor(journal, config, scope, client)
+        self._plan = Plan(self._executor.store, rows, config, self._executor.budget.spent)
+        self._counter = ProgressCounter(len(rows), agent.chain.labels)
         self._queue: deque[Job] = deque()
         self._busy: deque[tuple[float, Job]] = deque()
-        self._failures, self._failing_since, self._last_error = 0, 0.0, ""
+        """The jobs that another worker has, each with the time at which to look at it again."""
+        self._failures_in_a_row, self._failing_since, self._last_error = 0, 0.0, ""
         self._workers = 0
-        self.halt = self._shift.halt
+        self.failed_writes = 0
+        """How many rows were answered although their write failed."""
+        self.partial: DataFrame | None = None
+        """The rows so far, if it was interrupted or stopped."""
 
-    @property
-    def is_working(self) -> bool:
-        return self._workers > 0
+    def run(self, report: Report) -> "DataFrame":
+        """The first interrupt halts the batch, and the second cancels what is in flight."""
+        task: Task[None] = Task()
+        with self._keeping_partial(report):
+            try:
+                for _ in self._prepare():
+                    report(self._progress())
+                task.start(lambda: self._work(task.send))
+                _report_all(task, report)
+                task.result()
+            except KeyboardInterrupt:
+                self._executor.halt()
+                if self._workers:
+                    _report_all(task, report)
+                raise
+            finally:
+                task.cancel()
+            return self._result()
 
-    def progress(self) -> BatchProgress:
-        shift = self._shift
-        now = {"cooling": shift.weather.cooling(), "busy": len(self._busy), "stopping": shift.halted}
-        return replace(self._tally.progress(), **now, notes=tuple(self._rows.notes))
+    async def arun(self, report: Report) -> "DataFrame":
+        with self._keeping_partial(report):
+            chunks = self._prepare()
+            while await in_worker_thread(lambda: next(chunks, False)):
+                report(self._progress())
+            await self._work(report)
+            return self._result()
 
-    def result(self) -> "DataFrame":
-        return table(self._rows.index, self._plan.job_of_row, self._output)
+    @contextmanager
+    def _keeping_partial(self, report: Report) -> Iterator[None]:
+        """However the batch ends, the last report is of its end."""
+        try:
+            yield
+        except BaseException as error:
+            self.partial = error.partial = self._result()  # type: ignore[attr-defined]
+            raise
+        finally:
+            report(self._progress())
 
-    def prepare(self) -> Iterator[None]:
-        """Render every row and replay what can simply be looked up. It pauses often, and makes no request."""
-        shift, counted, waiting = self._shift, 0, []
-        # So that `journal[run_id].approve()` finds the tools, also for a row that this process never works on.
-        remember(shift.store, shift.terms.batch, shift.terms.config)
+    def _progress(self) -> BatchProgress:
+        notes = list(self._rows.notes)
+        if rows := self._counter.replayed_writes:
+            notes.append(
+                f"{plural(rows, 'row')} had written in an earlier call, and did not write again: see `replayed`."
+            )
+        return replace(
+            self._counter.progress(self._executor.budget.spent.value),
+            cooling=self._executor.health.cooling(),
+            busy=len(self._busy),
+            stopping=self._executor.halted,
+            notes=tuple(notes),
+        )
+
+    def _result(self) -> "DataFrame":
+        return table(self._rows.index, list(self._plan.job_of_row), self._agent)
+
+    def _prepare(self) -> Iterator[bool]:
+        """Render every row and replay what can simply be looked up. It yields after each chunk."""
+        executor, counted, waiting = self._executor, 0, []
+        # Now `journal[run_id].approve()` finds the tools, also for a row that this process never works on.
+        self._session.remember(executor.store, executor.config.id, self._agent)
         for new in self._plan.chunks():
             for job in new:
-                self._tally.charge(job.outcome.cost)
                 if job.outcome.status == "pending":
                     waiting.append(job)
-                elif self._output:
-                    self._record(job, job.outcome)
+                else:
+                    self._keep(job, job.outcome)
             for job in self._plan.job_of_row[counted:]:
-                self._tally.count(job.outcome, 1)
+                self._counter.count(job.outcome, rows=1)
             counted = len(self._plan.job_of_row)
-            yield
+            yield True
+        self._lines.update(self._plan.jobs)
+        self._session.note_used(executor.store, self._lines)
         self._queue.extend(sorted(waiting, key=lambda job: (not job.was_done, job.tried_at)))
-        if shift.budget.limit is not None and any(not job.was_done for job in waiting):
-            require_prices(shift.terms.config.chain)
+        has_new_work = any(not job.was_done for job in waiting)
+        if has_new_work:
+            executor.budget.require_prices(self._agent.chain)
+            self._note_cell()
+        else:
+            with suppress(JournalError):  # A read-only journal still replays.
+                self._note_cell()
 
-    async def work(self, report: Callable[[BatchProgress], None]) -> None:
+    def _note_cell(self) -> None:
+        """All rows are noted before any starts, so that a new row knows which earlier ones the batch still has."""
+        if self._cell and self._agent.has_guarded_tools and self._lines:
+            with self._executor.store.driver.writing() as db:
+                note_cell(db, self._lines, self._cell)
+
+    async def _work(self, report: Report) -> None:
         if not self._queue:
             return
         self._workers = min(self._jobs, len(self._queue))
-        async with self._shift.opened(), anyio.create_task_group() as group:
+        async with self._executor.opened(), anyio.create_task_group() as group:
             group.start_soon(self._tick, report)
             for _ in range(self._workers):
-                group.start_soon(self._work, group.cancel_scope)
-        if self._shift.fault:
-            raise self._shift.fault
+                group.start_soon(self._run_jobs, group.cancel_scope)
+        if self._executor.error:
+            raise self._executor.error
 
-    async def _tick(self, report: Callable[[BatchProgress], None]) -> None:
+    @contextmanager
+    def _halting_on_error(self) -> Iterator[None]:
+        """The error is raised once the other rows have been saved. So is a `SystemExit`, which would end the loop."""
         try:
+            yield
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            self._executor.halt(error)
+
+    async def _tick(self, report: Report) -> None:
+        with self._halting_on_error():
             while True:
-                self._tally.mark()
-                report(self.progress())
+                self._counter.take_reading()
+                report(self._progress())
                 await anyio.sleep(TICK_SECONDS)
-        except Exception as error:
-            self.halt(error)
 
-    async def _work(self, everything: anyio.CancelScope) -> None:
-        try:
-            while job := await self._next():
-                await self._take(job)
-        except Exception as error:
-            self.halt(error)
+    async def _run_jobs(self, all_tasks: anyio.CancelScope) -> None:
+        with self._halting_on_error():
+            while job := await self._next_job():
+                await self._run_job(job)
         self._workers -= 1
         if not self._workers:
-            everything.cancel()
+            all_tasks.cancel()
 
-    async def _next(self) -> Job | None:
-        await checkpoint()  # a replay may await nothing
-        while self._busy and not self._queue and not self._shift.halted:
-            if self._busy[0][0] <= monotonic():
+    async def _next_job(self) -> Job | None:
+        await checkpoint()
+        while self._busy and not self._queue and not self._executor.halted:
+            look_again_at, _ = self._busy[0]
+            if look_again_at <= clock.monotonic():
                 return self._busy.popleft()[1]
             await anyio.sleep(BUSY_SECONDS)
-        if self._shift.halted or not self._queue or not (self._queue[0].was_done or self._may_start()):
+        if self._executor.halted or not self._queue:
             return None
-        return self._queue.popleft()
+        return self._queue.popleft() if self._queue[0].was_done or self._may_start() else None
 
     def _may_start(self) -> bool:
-        if self._failures >= HOPELESS_ROWS and (
-            not self._tally.has_answers or monotonic() - self._failing_since > HOPELESS_SECONDS
-        ):
-            advice = "Put that right, then run it again: it goes on with the rows that were not tried."
-            self.halt(LimitError(f"{self._failures} rows running have failed. The last:\n{self._last_error}\n{advice}"))
-        return self._shift.may_request()
+        has_lasted = clock.monotonic() - self._failing_since > SECONDS_TO_STOP
+        if self._failures_in_a_row >= FAILURES_TO_STOP and (has_lasted or not self._counter.has_answers):
+            message = (
+                f"{self._failures_in_a_row} rows running have failed. The last:\n{self._last_error}\n"
+                "Put that right, then run it again: it goes on with the rows that were not tried."
+            )
+            self._executor.halt(LimitError(message))
+        return self._executor.may_request()
 
-    async def _take(self, job: Job) -> None:
-        before, hand = job.outcome, Hand(self._shift)
-        outcome, busy = None, False
+    async def _run_job(self, job: Job) -> None:
+        gate, outcome = RowGate(self._executor), RowOutcome("interrupted")
         try:
-            order = Order(self._rows.prompt(job.position), job.duplicate, job.was_done)
-            outcome = await self._shift.take(order, hand)
+            row = RowRequest(self._rows.prompt(job.position), job.duplicate, job.was_done)
+            outcome = await self._executor.run_row(row, gate) or outcome
         except RunBusyError:
-            self._busy.append((monotonic() + BUSY_SECONDS, job))
-            busy = True
+            self._busy.append((clock.monotonic() + BUSY_SECONDS, job))
+            outcome = RowOutcome("pending")
         finally:
-            seen = None if before.cost is None else before.cost + sum(each.cost or 0.0 for each in hand.attempts)
-            outcome = outcome or Outcome("pending" if busy else "interrupted")
-            self._settle(job, outcome if outcome.run_id else replace(outcome, run_id=before.run_id, cost=seen), seen)
+            self._settle(job, outcome, CostTotal(gate.attempts))
 
-    def _settle(self, job: Job, outcome: Outcome, seen: float | None) -> None:
-        """`seen` is what the budget knows the run to have cost. Another worker may have spent more on it."""
-        self._shift.budget.spent += max((outcome.cost or 0.0) - (seen or 0.0), 0.0)
-        self._tally.charge(None if outcome.cost is None else outcome.cost - (job.outcome.cost or 0.0))
-        self._record(job, outcome)
-        self._tally.count(job.outcome, job.rows)
-        if outcome.status == "failed":
-            self._failing_since = self._failing_since if self._failures else monotonic()
-            self._failures, self._last_error = self._failures + 1, outcome.error or ""
-        elif outcome.status in ("done", "paused"):
-            self._failures = 0
+    def _settle(self, job: Job, outcome: RowOutcome, counted: CostTotal) -> None:
+        """`counted` is what the row has spent in this call, which the budget has seen."""
+        counted.add(job.outcome.cost)
+        if outcome.run_id is None:
+            outcome = replace(outcome, run_id=job.outcome.run_id, cost=counted.value)
+        elif outcome.cost is None or outcome.cost > counted.known:  # Another worker has spent on this run too.
+            extra = None if outcome.cost is None else outcome.cost - counted.known
+            self._executor.budget.spent.add(extra, outcome.model)
+        self._keep(job, outcome)
+        self._counter.count(job.outcome, job.rows)
+        if outcome.status == "failed" and outcome.text is not None:
+            self.failed_writes += job.rows
+        if outcome.status == "failed" and outcome.text is None:
+            if not self._failures_in_a_row:
+                self._failing_since = clock.monotonic()
+            self._failures_in_a_row += 1
+            self._last_error = outcome.error or ""
+        elif outcome.status not in ("pending", "interrupted"):
+            self._failures_in_a_row = 0
 
-    def _record(self, job: Job, outcome: Outcome) -> None:
-        if self._output and outcome.text is not None:
+    def _keep(self, job: Job, outcome: RowOutcome) -> None:
+        if self._agent.output and outcome.text is not None:
             try:
-                job.value = self._output.parse(outcome.text)
-            except Exception as error:  # a validator has changed, which the schema does not show
+                job.value = self._agent.output.parse(outcome.text)
+            except Exception as error:  # A validator has changed, which the schema does not show.
                 message = f"The recorded answer no longer fits: {explain(error)}\nAnother `sample` asks afresh."
                 outcome = replace(outcome, status="failed", text=None, error=message, replayed=False)
         job.outcome = outcome
 
 
-def _check(config: AgentConfig, jobs: int, sample: int, on_repeat: str) -> None:
-    require_effects(config)
-    require_number("sample", sample, 1, whole=True)
-    require_number("jobs", jobs, 1, whole=True)
-    if jobs > MOST_JOBS:
-        raise UsageError(f"jobs is {jobs:,}, and the limit is {MOST_JOBS:,}: each takes a connection. Use fewer.")
-    if on_repeat not in (choices := get_args(OnRepeat)):
-        hint = did_you_mean(str(on_repeat), choices)
-        raise UsageError(f"on_repeat is 'ask', 'approve' or 'reuse', not {on_repeat!r:.40}.{hint}")
+def _report_all(task: Task[None], report: Report) -> None:
+    for progress in task.items():
+        report(progress)

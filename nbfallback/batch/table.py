@@ -11,28 +11,31 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import pandas as pd
 
 from nbfallback.batch.plan import Job
-from nbfallback.output import Output
+from nbfallback.runner.config import AgentConfig
 from nbfallback.store.tables import frame
 
 BOOKKEEPING = ("model", "status", "error", "cost", "run_id")
 _DTYPES = {bool: "boolean", int: "Int64", float: "float64", str: pd.Index([""]).dtype}
 
 
-def table(index: "pd.Index[Any]", job_of_row: Sequence[Job], output: Output | None) -> pd.DataFrame:
+def table(index: "pd.Index[Any]", job_of_row: Sequence[Job], agent: AgentConfig) -> pd.DataFrame:
     """Rows past the end of `job_of_row` are pending: an interrupt came before they were looked at."""
     jobs = [*job_of_row, *[Job(-1)] * (len(index) - len(job_of_row))]
-    rows = [
+    rows = []
+    for position, job in enumerate(jobs):
+        outcome = job.outcome
         # Equal rows are one run, and the first carries its cost, so that the column sums to what was spent.
-        (each.text, each.model, each.status, each.error, each.cost if job.position == position else 0.0, each.run_id)
-        for position, job in enumerate(jobs)
-        for each in [job.outcome]
-    ]
+        cost = outcome.cost if job.position == position else 0.0
+        rows.append((outcome.text, outcome.model, outcome.status, outcome.error, cost, outcome.run_id))
     result = frame(("text", *BOOKKEEPING), rows)
-    if output:
+    if agent.has_effects:  # Otherwise a row that wrote long ago would look like one that has just written.
+        result["replayed"] = pd.Series([job.outcome.replayed for job in jobs], dtype=bool)
+    if agent.output:
         del result["text"]
-        fields = _fields(output.kind)
+        fields, reserved = _fields(agent.output.kind), set(result.columns)
         for at, (name, kind) in enumerate(fields.items()):
-            result.insert(at, _column_name(name, fields), _column([_get(job.value, name) for job in jobs], kind))
+            values = [_get(job.value, name) for job in jobs]
+            result.insert(at, _column_name(name, fields, reserved), _column(values, kind))
     result.index = index
     return result
 
@@ -41,20 +44,20 @@ def _fields(kind: Any) -> dict[str, Any]:
     if hasattr(kind, "model_fields"):
         return {name: field.annotation for name, field in kind.model_fields.items()}
     hints = typing.get_type_hints(kind, localns={kind.__name__: kind})
-    return (
-        {each.name: hints[each.name] for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else hints
-    )
+    if dataclasses.is_dataclass(kind):
+        return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    return hints
 
 
-def _column_name(field: str, fields: Mapping[str, Any]) -> str:
+def _column_name(field: str, fields: Mapping[str, Any], reserved: set[str]) -> str:
     name = field
-    while name in BOOKKEEPING or (name != field and name in fields):
+    while name in reserved or (name != field and name in fields):
         name = f"output_{name}"
     return name
 
 
 def _get(answer: Any, field: str) -> Any:
-    value = None if answer is None else answer.get(field) if isinstance(answer, dict) else getattr(answer, field)
+    value = answer.get(field) if isinstance(answer, dict) else getattr(answer, field, None)
     return value.value if isinstance(value, enum.Enum) else value
 
 
@@ -67,7 +70,7 @@ def _column(values: list[Any], kind: Any) -> "pd.Series[Any]":
             return pd.to_datetime(column, utc=zoned).dt.as_unit("us")
         dtype = _dtype(kind)
         return column if dtype is object else pd.Series(values, dtype=dtype)
-    except (TypeError, ValueError, OverflowError):  # such as an integer past 64 bits
+    except (TypeError, ValueError, OverflowError):  # An integer may be past 64 bits.
         return column
 
 
@@ -77,7 +80,9 @@ def _bare(kind: Any) -> Any:
         return _bare(get_args(kind)[0])
     if get_origin(kind) in (typing.Union, types.UnionType):
         members = {_bare(member) for member in get_args(kind) if member is not types.NoneType}
-        return float if members == {int, float} else members.pop() if len(members) == 1 else object
+        if members == {int, float}:
+            return float
+        return members.pop() if len(members) == 1 else object
     return kind
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from nbfallback.errors import ModelError, UsageError
+from nbfallback.fallback.health import CircuitBreaker
 from nbfallback.fallback.policy import is_retryable
-from nbfallback.fallback.relay import Candidate, Relay
-from nbfallback.messages import Json, Request, as_request
-from nbfallback.providers.model import Model, ModelStream, check_ready, identity_of, is_simulated
+from nbfallback.fallback.request import Candidate, ChainRequest
+from nbfallback.messages import Json, Request, Usage, as_request
+from nbfallback.providers.model import Model, ModelStream, check_ready, identity_of, is_simulated, price_of
 from nbfallback.providers.registry import resolve_model
 
 Models = str | Model | Iterable[str | Model]
@@ -18,8 +19,9 @@ Models = str | Model | Iterable[str | Model]
 class Chain:
     """Candidates in order. It is flat, so each label names a leaf, and no two labels are alike."""
 
-    def __init__(self, candidates: Iterable[Candidate]) -> None:
+    def __init__(self, candidates: Iterable[Candidate], health: CircuitBreaker | None = None) -> None:
         self.candidates = tuple(candidates)
+        self._health = health
         self.labels = tuple(candidate.label for candidate in self.candidates)
         self.spec = ",".join(self.labels)
 
@@ -28,7 +30,7 @@ class Chain:
 
     @property
     def identity(self) -> Json:
-        return {"candidates": [identity_of(c.model) | c.options for c in self.candidates]}
+        return {"candidates": [identity_of(each.model) | each.options for each in self.candidates]}
 
     @property
     def simulated(self) -> bool:
@@ -39,12 +41,27 @@ class Chain:
         for candidate in self.candidates:
             check_ready(candidate.model)
 
+    def price(self, usage: Usage) -> float | None:
+        """The dearest candidate's price. None if any candidate's is unknown."""
+        prices = [price_of(candidate.model, usage) for candidate in self.candidates]
+        return None if None in prices else max(price or 0.0 for price in prices)
+
     def only(self, label: str) -> "Chain":
         return Chain(candidate for candidate in self.candidates if candidate.label == label)
 
+    def with_health(self, health: CircuitBreaker | None) -> "Chain":
+        """A copy that skips the candidates which `health` knows to be down."""
+        return Chain(self.candidates, health)
+
     def stream(self, request: str | Request, /) -> ModelStream:
-        self.check_ready()
-        return ModelStream(Relay(self.candidates, as_request(request)).reply())
+        request, chain = as_request(request), self
+        if request.pin:
+            label, *inner_labels = request.pin
+            if label not in self.labels:
+                raise UsageError(f"The run is pinned to {label}, which is not in the chain {self.spec}. Repin it.")
+            request, chain = replace(request, pin=tuple(inner_labels)), self.only(label)
+        chain.check_ready()
+        return ModelStream(ChainRequest(chain.candidates, request, self._health).reply())
 
 
 def with_model_fallback(
@@ -96,7 +113,8 @@ def _resolve(models: Models) -> list[Model]:
 def _flatten(candidates: Iterable[Candidate]) -> Chain:
     seen: Counter[str] = Counter()
     labelled = []
-    for leaf in (leaf for candidate in candidates for leaf in _leaves(candidate)):
+    leaves = [leaf for candidate in candidates for leaf in _leaves(candidate)]
+    for leaf in leaves:
         spec = leaf.model.spec
         seen[spec] += 1
         labelled.append(replace(leaf, label=spec if seen[spec] == 1 else f"{spec}#{seen[spec]}"))

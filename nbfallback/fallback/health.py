@@ -1,14 +1,14 @@
-"""What the rows of a batch have learned of its candidates. It lasts for one call of `map`.
+"""What the rows of a batch have learned about the health of its candidates. It lasts for one call of `map`.
 
-- A candidate that fails several times running is skipped, but for one probe at ever longer intervals.
+- A candidate that fails several times in a row is skipped, but for one probe at ever longer intervals.
 - A retry hint holds for every row: the candidate is skipped, or waited for if no other will do.
 - One success ends a cool-down. Nothing is skipped unless a later candidate seems well.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from time import monotonic
 
+from nbfallback.clock import monotonic
 from nbfallback.fallback.policy import LONGEST_HINT, OUTAGES
 from nbfallback.messages import Attempt
 
@@ -39,7 +39,7 @@ class CircuitBreaker:
 
     def observe(self, attempt: Attempt) -> None:
         health = self._health.get(attempt.model)
-        if health is None:  # a run that was repinned
+        if health is None:  # The run was repinned to a model outside the chain.
             return
         if attempt.outcome == "ok":
             health.failures, health.cool_down = 0, FIRST_COOL_DOWN
@@ -65,9 +65,9 @@ class CircuitBreaker:
 
     def wait(self, pin: str | None) -> float:
         """Seconds until a run, which may be pinned, has a candidate that has not asked to be left alone."""
-        usable = [health for label, health in self._health.items() if pin in (None, label)]
-        usable = [health for health in usable if not health.is_down] or usable
-        return min((health.hinted_until for health in usable), default=0.0) - monotonic()
+        allowed = [health for label, health in self._health.items() if pin in (None, label)]
+        working = [health for health in allowed if not health.is_down]
+        return min((health.hinted_until for health in working or allowed), default=0.0) - monotonic()
 
     def cooling(self) -> tuple[str, ...]:
         now = monotonic()

@@ -23,7 +23,8 @@ from nbfallback.providers.candidates import default_model
 from nbfallback.providers.model import Model
 from nbfallback.run import Run
 from nbfallback.text import did_you_mean
-from nbfallback.tools.functions import Tool
+from nbfallback.tools.functions import tool
+from nbfallback.tools.tool import Tool, require_effect
 
 Namespace = Mapping[str, Any]
 
@@ -98,22 +99,27 @@ def look_up(namespace: Namespace, name: str, what: str, fits: Callable[[Any], bo
     return value
 
 
-def _find_tools(namespace: Namespace, words: list[str]) -> list[Callable[..., Any]]:
+def _find_tools(namespace: Namespace, words: list[str]) -> list[Any]:
     """Each word names a function or a list of them, and may declare an effect, as in `mean_price:read`."""
-    tools: list[Callable[..., Any]] = []
+    tools: list[Any] = []
     for word in words:
         name, colon, effect = word.partition(":")
-        found = look_up(namespace, name, "function", lambda value: callable(value) or isinstance(value, list | tuple))
-        functions = [found] if callable(found) else found
+        found = look_up(
+            namespace, name, "function", lambda value: callable(value) or isinstance(value, Tool | list | tuple)
+        )
+        functions = found if isinstance(found, list | tuple) else [found]
         tools += [_with_effect(function, effect) for function in functions] if colon else functions
     return tools
 
 
-def _with_effect(function: Callable[..., Any], effect: Any) -> Callable[..., Any]:
-    declared = Tool(function, effect)  # first, so that a mistyped effect is reported as one
-    if isinstance(function, Tool) and function.effect != effect:
+def _with_effect(function: Any, effect: Any) -> Tool:
+    if not isinstance(function, Tool):
+        made: Tool = tool(function, effect=effect)
+        return made
+    require_effect(effect)
+    if function.effect != effect:
         raise UsageError(f"{function.name} is declared as {function.effect!r}. Leave out ':{effect}'.")
-    return declared
+    return function
 
 
 def find_journal(namespace: Namespace, where: str) -> Any:
@@ -193,6 +199,8 @@ def _agent_arguments(settings: Settings, options: Options) -> dict[str, Any]:
     arguments = flags.values_given(options, flags.LIMITS)
     if options.system is not None:
         arguments["system"] = options.system
+    if options.on_repeat:
+        arguments["on_repeat"] = options.on_repeat
     if options.system_var:
         arguments["system"] = look_up(namespace, options.system_var, "string", lambda value: isinstance(value, str))
     if options.tools is not None:

@@ -79,7 +79,7 @@ def _format_instruction(options: Options) -> str:
 def _ask_once(
     settings: Settings, agent: Agent, options: Options, body: str, after: Run | None, variable: OutputVariable
 ) -> None:
-    notes = settings.notes_on(agent.journal) if options.journal is None and after is None else []
+    notes: list[str] = []
     prompt = body
     if not options.raw:
         template = Template(body)
@@ -123,7 +123,6 @@ def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str,
         frame,
         template,
         jobs=8 if options.jobs is None else options.jobs,
-        on_repeat=options.on_repeat or "ask",
         sample=options.sample,
         variables=namespace,
         assign=variable.set,

@@ -20,7 +20,8 @@ from nbfallback.providers.registry import list_providers
 from nbfallback.run import Run
 from nbfallback.simulator.faults import FAULT_NAMES
 from nbfallback.simulator.model import NAMES
-from nbfallback.tools.functions import EFFECTS, Tool
+from nbfallback.store.queries import recent_models, recent_run_ids
+from nbfallback.tools.tool import EFFECTS, Tool
 
 Suggestions = dict[str, str]
 """Each text, and what kind of thing it names."""
@@ -151,14 +152,3 @@ def _is_schema(value: Any) -> bool:
 
 def _is_from_this_package(value: Any) -> bool:
     return inspect.isfunction(value) and value.__module__.startswith("nbfallback.")
-
-
-def recent_run_ids(store: Any, limit: int) -> list[str]:
-    with store.driver.reading() as db:
-        return [value for (value,) in db.query(f"SELECT run_id FROM runs ORDER BY created_at DESC LIMIT {limit}")]
-
-
-def recent_models(store: Any, limit: int) -> list[str]:
-    query = f"SELECT model FROM runs WHERE model IS NOT NULL ORDER BY created_at DESC LIMIT {limit}"
-    with store.driver.reading() as db:
-        return [value for (value,) in db.query(query)]

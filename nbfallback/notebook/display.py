@@ -12,7 +12,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from nbfallback.agent import Agent
-from nbfallback.errors import NbfallbackError, RunPausedError, UsageError
+from nbfallback.errors import NbfallbackError, RunBusyError, RunPausedError, UsageError
 from nbfallback.events import Event, RunStarted
 from nbfallback.notebook.live import LiveOutput, LiveState
 from nbfallback.notebook.outcome import NoRun, OutputVariable, shorten
@@ -78,10 +78,7 @@ class RunWatcher:
     def end(self) -> Run | None:
         """Stop the stream, and return the run."""
         self.stream.__exit__()
-        run = self.stream.run
-        # A finished run that never started here is no answer, since its reads have not been checked again.
-        is_unchecked = run is not None and run.status == "done" and not self.state.run_id
-        return None if is_unchecked else run
+        return self.stream.run
 
 
 class RunDisplay:
@@ -109,8 +106,15 @@ class RunDisplay:
         """Empty until the run has started."""
         return self._watcher.state.run_id if self._watcher else ""
 
+    @property
+    def line(self) -> str:
+        return self._watcher.stream.line if self._watcher else ""
+
     def show(self, stream: RunStream) -> Run | None:
         """Run it in this cell, which fails if the run does. In the background, there is no run to return yet."""
+        # Python callers would share the run. A cell must not, or it would take the run up again after a Stop.
+        if any(other.line == stream.line for other in self._views.in_background.copy()):
+            raise RunBusyError("This run is going on in the background. Wait for it, or stop it with `%agent stop`.")
         slot = Slot()
         if self._background:  # an output can be added only while its cell is running
             self._card_slot, self._buttons_slot = slot, Slot()

@@ -141,6 +141,8 @@ class LiveState:
     def _add_attempt_event(self, event: events.Event) -> None:
         match event:
             case events.AttemptStarted():
+                if not event.hedged:
+                    self.open_attempts.clear()
                 self.open_attempts[event.model] = Attempt(
                     event.model, RUNNING, time.time(), hedged=event.hedged, simulated=event.simulated
                 )

@@ -14,7 +14,6 @@ from nbfallback.render import Bundle
 from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, excerpt, money
 from nbfallback.render.templates import CELL, macros
 from nbfallback.render.view import REPLAYED, SIMULATED, STATUSES, Mark, Note
-from nbfallback.runner.config import OnRepeat
 from nbfallback.text import clip, one_line, plural
 
 if TYPE_CHECKING:
@@ -72,7 +71,6 @@ def run_batch(
     template: str,
     *,
     jobs: int,
-    on_repeat: OnRepeat,
     sample: int,
     variables: Mapping[str, Any],
     assign: Callable[["DataFrame"], None],
@@ -87,9 +85,7 @@ def run_batch(
 
     try:
         with widget:
-            result = agent.map(
-                frame, template, jobs=jobs, sample=sample, on_repeat=on_repeat, variables=variables, on_progress=widget
-            )
+            result = agent.map(frame, template, jobs=jobs, sample=sample, variables=variables, on_progress=widget)
     except BaseException as error:
         rows_so_far = getattr(error, "partial", None)
         if rows_so_far is not None:

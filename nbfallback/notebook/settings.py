@@ -38,7 +38,6 @@ class Settings(Magics):
     widgets = _setting(Bool(None), "Show live views and buttons. By default, only where someone is watching.")
 
     shell: Any
-    _default: str | None = None
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -49,18 +48,6 @@ class Settings(Magics):
         if where == ":memory:":
             return self._memory
         return os.fspath(where) if isinstance(where, os.PathLike) else where
-
-    def notes_on(self, journal: Any) -> list[str]:
-        """The default journal is in the working folder, so `%cd` leaves it behind."""
-        from nbfallback.store.files import DEFAULT_FOLDER
-
-        last, self._default = self._default, journal.name if DEFAULT_FOLDER in journal.name else self._default
-        if last in (None, self._default) or self.journal or journal.exists():
-            return []
-        return [
-            "The working folder has changed, so this is a new journal, which knows none of the earlier runs or writes. "
-            f"To keep to the old one: %config AgentMagics.journal = {last!r}"
-        ]
 
     @cached_property
     def _memory(self) -> Any:

@@ -1,9 +1,12 @@
-"""Finds keys, checks them, and keeps them out of text."""
+"""Finds keys, checks them, and keeps them and other secrets out of text."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
-from urllib.parse import quote
+import sys
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from urllib.parse import quote, quote_plus
 
 from nbfallback.errors import UsageError
 from nbfallback.providers.presets import PRESETS
@@ -13,6 +16,19 @@ _watched_names = {name for preset in PRESETS.values() for name in preset.key_nam
 _watched_keys: set[str] = set()
 _SHORTEST_KEY = 12
 """Anything shorter is a placeholder, such as `ollama`, that a text may hold by chance."""
+_SECRET_NAME = re.compile(
+    r"API_?KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|(ACCESS|AUTH|API|BEARER|BOT)_?TOKEN", re.IGNORECASE
+)
+# In lower case these are everyday words, as in a loop over tokens, so they count only as a setting is written.
+_SECRET_SETTING = re.compile(
+    r"(^|_)(TOKEN|CREDENTIALS?|PAT|PASS|WEBHOOK|(ACCESS|PRIVATE|APP|SUBSCRIPTION)_KEY)(_|$)|_PWD$"
+)
+_MAYBE_SECRET_SETTING = re.compile(r"(^|_)(KEY|APPID)(_|$)")
+_ABOUT_A_SECRET = re.compile(r"_(NAME|PATH|FILE|DIR|TYPE|COLUMN|FIELD|HEADER|VAR|ENV)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/@]{1,500})@")
+_URL_SECRET = re.compile(
+    r"([?&][\w-]{0,40}?(?:key|token|secret|password|appid|sig|signature)=)[^\s&#'\"]+", re.IGNORECASE
+)
 
 
 def hold(name: str, key: str | None) -> None:
@@ -58,19 +74,63 @@ def watch(names: Iterable[str], key: str | None) -> None:
     _watched_keys.update([key] if key else [])
 
 
+@lru_cache(maxsize=10_000)
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _SECRET_SETTING.search(name)) and not _ABOUT_A_SECRET.search(name)
+
+
+def looks_random(value: str) -> bool:
+    """Whether it is one long word with both letters and digits, as keys are and as names and dates are not."""
+    is_one_word = re.fullmatch(r"[\w.+/=-]{12,}", value) is not None
+    return is_one_word and re.search(r"\d", value) is not None and re.search(r"[A-Za-z]", value) is not None
+
+
+@lru_cache(maxsize=10_000)
+def _may_name_a_secret(name: object) -> bool:
+    return isinstance(name, str) and (is_secret_name(name) or _MAYBE_SECRET_SETTING.search(name) is not None)
+
+
+def _is_secret(name: str, value: object) -> bool:
+    if not isinstance(value, str) or os.path.isabs(value):
+        return False
+    if not is_secret_name(name):
+        return looks_random(value)
+    # A short word, such as the password `postgres`, would be found in data by chance.
+    return len(value) >= _SHORTEST_KEY or (len(value) >= 8 and not value.isalpha() and not value.isdigit())
+
+
+def known_secrets() -> Iterator[tuple[str, str]]:
+    """The name and value of each model's key, and of each secret-named variable in the environment or notebook."""
+    named = [found for name in list(_watched_names) if (found := find([name]))]
+    given = [("a model's api_key", key) for key in list(_watched_keys)]
+    yield from ((name, key) for name, key in named + given if len(key) >= _SHORTEST_KEY)
+    for variables in (os.environ, getattr(sys.modules.get("__main__"), "__dict__", {})):
+        for name in filter(_may_name_a_secret, list(variables)):
+            value = variables.get(name)
+            if _is_secret(name, value):
+                yield name, trim(str(value))
+
+
 def redact_known(text: str) -> str:
-    """Hide every provider's usual key, and that of every model that this process has made."""
-    if len(text) < _SHORTEST_KEY:
-        return text
-    found = [*_watched_keys, *(each[1] for name in list(_watched_names) if (each := find([name])))]
-    return redact(text, (key for key in found if len(key) >= _SHORTEST_KEY))
+    """Hide every secret that this process knows of."""
+    return redact(text, (secret for _, secret in known_secrets())) if len(text) >= 8 else text
+
+
+def redact_error(text: str) -> str:
+    """Also hide what only looks like a secret in a URL. An error is no data, so hiding too much does no harm."""
+    text = _URL_PASSWORD.sub(r"\1[redacted]@", redact_known(text))
+    return _URL_SECRET.sub(r"\1[redacted]", text)
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
     """Hide each secret, also where a server has escaped it for a URL or for JSON."""
-    forms = {form for secret in secrets for form in (secret, quote(secret, ""), secret.replace("/", r"\/"))}
+    forms = set()
+    for secret in filter(None, secrets):
+        forms |= {secret, quote(secret), quote(secret, ""), quote_plus(secret), secret.replace("/", r"\/")}
+        forms.add(json.dumps(secret)[1:-1])
     for form in sorted(forms, key=len, reverse=True):
-        # A placeholder key such as `x` would otherwise be found inside every other word.
-        pattern = re.escape(form) if len(form) >= 8 else rf"(?<!\w){re.escape(form)}(?!\w)"
-        text = re.sub(pattern, "[redacted]", text) if form and form in text else text
+        if form in text:
+            # A placeholder key such as `x` would otherwise be found inside every other word.
+            pattern = re.escape(form) if len(form) >= 8 else rf"(?<!\w){re.escape(form)}(?!\w)"
+            text = re.sub(pattern, "[redacted]", text)
     return text

@@ -18,7 +18,7 @@ from nbfallback.events import ModelEvent
 from nbfallback.messages import Json, Request, Response, Usage
 
 Reply = AsyncGenerator[ModelEvent | Response, None]
-"""Deltas, then one `Response`."""
+"""Events, then one `Response`."""
 
 
 class Stream(Protocol):

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 
 from nbfallback.messages import Request
 from nbfallback.render.conversation import request_view
-from nbfallback.render.style import LONGEST_TEXT, duration, excerpt, signature
+from nbfallback.render.style import LONGEST_TEXT, duration, excerpt
 from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import STATUSES, Bar, CallView, CardView, Extras, Timeline, card_view
 from nbfallback.runner.view import RunView
-from nbfallback.text import one_line
+from nbfallback.text import one_line, signature
 
 __all__ = ["Bundle", "Extras", "as_text", "dry_run", "mimebundle", "notice"]
 
@@ -105,6 +105,8 @@ def _lines_below(card: CardView) -> Iterator[str]:
     yield from (note.text for note in card.notes)
     for question in card.questions:
         yield f"{question.tool}({excerpt(question.arguments, 4000)}) {question.situation}."
+        if question.earlier:
+            yield f"The earlier call was {question.earlier.name}({excerpt(question.earlier.arguments, 4000)})."
     if card.advice:
         yield card.advice
     totals = list(card.totals)

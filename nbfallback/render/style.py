@@ -7,7 +7,7 @@ colour, fills are translucent grey, and accents are mid-tones, which read on lig
 import json
 import time
 
-from nbfallback.text import clip, one_line, printable
+from nbfallback.text import LONGEST_JSON, clip, printable
 
 GREEN = "#2c9a5b"
 RED = "#dc524c"
@@ -32,8 +32,6 @@ NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 
 LONGEST_TEXT = 200_000
 """How many characters of an answer or a prompt are shown."""
-_LONGEST_JSON = 20_000
-"""Longer JSON is shown as it is, without being parsed."""
 
 
 def tint(colour: str, alpha: float) -> str:
@@ -66,20 +64,9 @@ def date(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
 
 
-def signature(name: str, arguments: str, limit: int = 100) -> str:
-    """A call on one line, as Python would write it. Arguments that are not a JSON object are left as they are."""
-    if len(arguments) < _LONGEST_JSON:
-        try:
-            values = json.loads(arguments or "{}")
-            arguments = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        except (ValueError, AttributeError, RecursionError):
-            pass
-    return f"{one_line(name, 64)}({one_line(arguments, limit)})"
-
-
 def pretty(text: str) -> str:
     """JSON indented, and anything else as it is."""
-    if len(text) >= _LONGEST_JSON:
+    if len(text) >= LONGEST_JSON:
         return text
     try:
         return json.dumps(json.loads(text), indent=2, ensure_ascii=False)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from nbfallback.output import unfenced
 from nbfallback.render import style
 from nbfallback.render.markdown import markdown
-from nbfallback.text import one_line, plural, printable
+from nbfallback.text import one_line, plural, printable, signature
 
 if TYPE_CHECKING:
     from jinja2 import BytecodeCache, Environment
@@ -29,7 +29,7 @@ _FILTERS = {
     "excerpt": style.excerpt,
     "money": style.money,
     "pretty": style.pretty,
-    "signature": style.signature,
+    "signature": signature,
     "tint": style.tint,
     "one_line": one_line,
     "plural": plural,

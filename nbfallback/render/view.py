@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from nbfallback.errors import describe
 from nbfallback.messages import Attempt, Message
-from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, money, signature
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, money
 from nbfallback.runner.decisions import Question
 from nbfallback.runner.state import Call, Step
-from nbfallback.runner.view import EARLY_ENDINGS, RunView
-from nbfallback.text import first_few, one_line, plural, printable
+from nbfallback.runner.view import EARLY_ENDINGS, RunView, describe_calls
+from nbfallback.text import one_line, plural, printable
 
 MOST_BARS = 12
 MOST_STEPS = 12
@@ -140,6 +140,8 @@ class QuestionView(NamedTuple):
     situation: str
     advice: str
     """How to answer this question alone."""
+    earlier: CallView | None
+    """The write that it may repeat, unless that was the very same call."""
 
 
 class CardView(NamedTuple):
@@ -210,7 +212,10 @@ def _badges(run: RunView) -> tuple[Mark, ...]:
         REPLAYED: run.replayed,
         Mark("↳", "Branched", BLUE): origin == "branch",
         Mark("↳", "Forked", BLUE): origin == "fork",
+        Mark("↳", "Tried again", BLUE): origin == "retry",
         Mark("!", "Stale", RED): run.stale,
+        Mark("✕", "Write failed", RED): bool(run.failed_calls),
+        Mark("!", "Partial data", AMBER): run.is_partial,
         Mark("↯", "Injected fault", VIOLET): any(attempt.injected for attempt in state.attempts),
         SIMULATED: run.simulated or tried_only_simulators,
     }
@@ -292,8 +297,8 @@ def call_view(call: Call) -> CallView:
     if call.question:
         outcome = "in doubt" if call.question.reason == "doubt" else "waiting"
     else:
-        outcome = "raised" if call.fault else "unfinished"
-    return CallView(call.name, call.arguments, outcome, call.fault or "")
+        outcome = "raised" if call.error else "unfinished"
+    return CallView(call.name, call.arguments, outcome, call.error or "")
 
 
 def _partial_text(steps: Sequence[Step]) -> str:
@@ -303,29 +308,23 @@ def _partial_text(steps: Sequence[Step]) -> str:
 
 
 def _history_notes(run: RunView) -> Iterator[Note]:
-    """Where the run came from, and what a replay did not do again."""
+    """What is amiss with the answer, where the run came from, and what a replay did not do again."""
     state = run.state
-    if run.stale:
-        yield Note(
-            f"Stale: {_listed(run.stale_reads)} now gives another result. "
-            "This run has written, so it was not asked again. A new sample asks afresh, and writes again.",
-            RED,
-        )
-    writes = [call for call in state.calls if call.result and call.result.effect not in (None, "read")]
+    for warning in run.warnings:
+        yield Note(excerpt(warning, 1000), RED if run.stale or run.failed_calls else AMBER)
+    writes = [call for call in state.calls if call.wrote]
     if run.replayed and writes:
-        yield Note(f"A receipt from {date(state.records[-1].at)}. Not repeated: {_listed(writes)}.")
+        yield Note(f"A receipt from {date(state.records[-1].at)}. Not repeated: {describe_calls(writes)}.")
     if state.origin:
         source = f"run {state.header.origin} at step {state.origin.step}"
         if state.origin.reason == "branch":
             yield Note(f"{state.origin.tool} gave a new result, so it branched from {source}.")
+        elif state.origin.reason == "retry":
+            yield Note(f"{state.origin.tool} had failed in {source}, so it was tried again.")
         else:
             yield Note(f"Forked from {source}.")
     if state.pin and state.pin.reason == "repinned":
         yield Note(f"Repinned to {one_line(state.pin.model, 80)}.")
-
-
-def _listed(calls: Sequence[Call]) -> str:
-    return first_few([signature(call.name, call.arguments, 60) for call in calls])
 
 
 def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
@@ -342,14 +341,19 @@ def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
 
 
 def _given_notes(run: RunView, extras: Extras) -> Iterator[Note]:
-    """Sentences that the run or the cell has already worded, such as advice and warnings."""
+    """Sentences that the run or the cell has already worded, such as advice."""
     for text in (run.notice, *extras.notes):
         if text:
             yield Note(excerpt(text, 1000))
 
 
 def _question(run: RunView, question: Question, extras: Extras) -> QuestionView:
+    earlier = None
+    if question.earlier_tool and question.earlier_arguments is not None and question.cause != "arguments":
+        tool, result = one_line(question.earlier_tool, 64), question.earlier_result
+        earlier = CallView(tool, question.earlier_arguments, "in doubt" if result is None else "ok", result or "")
     return QuestionView(
+        earlier=earlier,
         tool=one_line(question.tool, 64),
         arguments=question.arguments,
         situation=printable(question.situation),

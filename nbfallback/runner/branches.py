@@ -1,14 +1,23 @@
-"""New runs that start from another's records. The original is never touched."""
+"""New runs that start from another's records. The original is never touched.
+
+- A branch is made when a `read` gives a new result, and a retry when a failed call is tried again. Both stay in
+  their source's line.
+- A fork is asked for by the user, and starts a line of its own.
+"""
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from nbfallback.errors import UsageError, require_number
+from nbfallback.errors import JournalError, UsageError, require_number
+from nbfallback.runner.context import in_worker_thread
 from nbfallback.runner.recorder import RunRecorder
-from nbfallback.runner.state import Step
+from nbfallback.runner.state import Call, State, Step
+from nbfallback.store import writes
 from nbfallback.store.records import (
     CallEntry,
     CandidateInfo,
@@ -30,19 +39,70 @@ def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
     """The run that `source` would have been, had this `read` given the fresh result. It may exist already."""
     step, position = fresh.step, fresh.position
     response = source.state.steps[step - 1].response
-    run_id = digest(source.id, response, position, fresh.outcome, fresh.content)
+    run_id = digest(source.id, response, position, fresh.outcome, fresh.content, *fresh.images)
     if found := RunRecorder.find(source.store, run_id):
         return found
 
     def keep(entry: Any) -> bool:
-        if isinstance(entry, CallEntry) and entry.step == step:
-            return entry.position < position or (entry.position == position and not isinstance(entry, ResultEntry))
-        return isinstance(entry, PinEntry) or entry.step <= step
+        if not (isinstance(entry, CallEntry) and entry.step == step):
+            return _is_up_to(entry, step)
+        if entry.position == position:
+            return not isinstance(entry, ResultEntry)
+        return entry.position < position
 
     recorder = _copy(source, source.state.request, keep, run_id=run_id)
     recorder.add(OriginEntry("branch", step, fresh.name))
     recorder.add(fresh)
     return recorder
+
+
+def retry(source: RunRecorder, calls: list[Call]) -> RunRecorder:
+    """The run that `source` was just before these calls, which are all of one step, began."""
+    step, positions = calls[0].step, {call.position for call in calls}
+
+    def keep(entry: Any) -> bool:
+        is_retried = isinstance(entry, CallEntry) and entry.step == step and entry.position in positions
+        return _is_up_to(entry, step) and not is_retried
+
+    keys = {call.position: call.intent.idempotency_key or "" for call in calls if call.intent}
+    recorder = _copy(source, source.state.request, keep, run_id=_retry_id(source))
+    if source.state.is_fork:
+        recorder.add(OriginEntry("fork", step))
+    recorder.add(OriginEntry("retry", step, calls[0].name, keys))
+    return recorder
+
+
+def _retry_id(source: RunRecorder) -> str:
+    return digest(source.id, "retry")
+
+
+async def find_retry(source: RunRecorder) -> RunRecorder | None:
+    if not source.state.failed_calls:
+        return None
+    return await in_worker_thread(partial(RunRecorder.find, source.store, _retry_id(source)))
+
+
+async def keep_later_steps(recorder: RunRecorder) -> bool:
+    """If a retry's calls have failed just as before, the model need not be paid to say the same again."""
+    state = recorder.state
+    origin, source_id = state.origin, state.header.origin
+    if not (origin and source_id and origin.reason == "retry" and len(state.steps) == origin.step):
+        return False
+    source = await in_worker_thread(partial(RunRecorder.find, recorder.store, source_id))
+    if source is None or source.state.steps[origin.step - 1].messages() != state.steps[-1].messages():
+        return False
+    for record in source.state.records[1:]:
+        # Approvals stay behind, so that one which came by import can't pass for one that was given here.
+        is_decision = (
+            isinstance(record.entry, QuestionEntry | DecisionEntry) and record.seq <= source.state.header.imported
+        )
+        if not (_is_up_to(record.entry, origin.step) or isinstance(record.entry, OriginEntry) or is_decision):
+            state.add(record.entry, record.at, inherited=True)
+    return True
+
+
+def _is_up_to(entry: Any, step: int) -> bool:
+    return isinstance(entry, PinEntry) or entry.step <= step
 
 
 def fork(
@@ -51,7 +111,7 @@ def fork(
     """Ask `step` again or, given results, keep its response and replace those. It may exist already."""
     state = source.state
     require_number("step", step, 1, whole=True)
-    last = state.answered + (0 if results or state.answer else 1)
+    last = state.answered if results or state.answer else state.answered + 1
     if step > last:
         raise UsageError(f"Run {source.id!r} has no step {step} to fork from; its last is {last}.")
     step = int(step)
@@ -68,14 +128,26 @@ def fork(
         raise UsageError(f"Step {step - 1} of run {source.id!r} has unfinished calls. Fork from that step.")
     run_id = digest(source.id, "fork", step, candidates, sorted(replaced.items()))
     if found := RunRecorder.find(source.store, run_id):
+        with suppress(JournalError):  # A read-only journal still replays.
+            _share_cell(source, run_id)
         return found
+    _share_cell(source, run_id)
     request = replace(state.request, candidates=candidates or state.request.candidates)
-    # Like a named run, a fork is asked for: it is never rechecked, and may repeat a write.
+    # It is stored as named because, like a named run, it is asked for and so is never rechecked.
     recorder = _copy(source, request, keep, run_id=run_id, line=run_id, named=1, batch=None)
     recorder.add(OriginEntry("fork", step))
     for position, content in sorted(replaced.items()):
         recorder.add(ResultEntry(*state.steps[step - 1].calls[position].address, content, "supplied"))
     return recorder
+
+
+def _share_cell(source: RunRecorder, fork_id: str) -> None:
+    """A fork belongs to its source's cell, so that it is asked about whatever that cell has written."""
+    with source.store.driver.reading() as db:
+        cell = writes.latest_cell(db, source.line)
+    if cell:
+        with source.store.driver.writing() as db:
+            writes.note_cell(db, [fork_id], cell)
 
 
 def _position(step: Step, call: int | str) -> int:
@@ -88,14 +160,20 @@ def _position(step: Step, call: int | str) -> int:
 
 
 def _copy(source: RunRecorder, request: RequestEntry, keep: Callable[[Entry], bool], **changes: Any) -> RunRecorder:
-    header = replace(source.state.header, origin=source.id, created_at=time.time(), **changes)
-    recorder, steps = RunRecorder.new(source.store, header, request), source.state.steps
-    for record in source.state.records[1:]:
-        entry = record.entry
-        # A go-ahead that has not been used is for one run alone.
-        unused = (
-            isinstance(entry, QuestionEntry | DecisionEntry) and not steps[entry.step - 1].calls[entry.position].result
-        )
-        if not (unused or isinstance(entry, OriginEntry)) and keep(entry):
-            recorder.state.add(entry, record.at, inherited=True)
+    state = source.state
+    kept = [record for record in state.records[1:] if _can_be_copied(record.entry, state) and keep(record.entry)]
+    imported = state.header.imported
+    if imported:
+        imported = 1 + sum(record.seq <= imported for record in kept)
+    header = replace(state.header, origin=source.id, created_at=time.time(), imported=imported, **changes)
+    recorder = RunRecorder.new(source.store, header, request)
+    for record in kept:
+        recorder.state.add(record.entry, record.at, inherited=True)
     return recorder
+
+
+def _can_be_copied(entry: Entry, source: State) -> bool:
+    if isinstance(entry, QuestionEntry | DecisionEntry):
+        # An approval that has not been used is for one run alone.
+        return source.steps[entry.step - 1].calls[entry.position].result is not None
+    return not isinstance(entry, OriginEntry)

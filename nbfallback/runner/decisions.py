@@ -4,14 +4,19 @@ import time
 from typing import NamedTuple
 
 from nbfallback.errors import RunPausedError, UsageError
-from nbfallback.runner.invoke import under_way
 from nbfallback.runner.state import Call, State
-from nbfallback.store.records import Decision, DecisionEntry, Entry, Reason, ResultEntry
+from nbfallback.store.records import Decision, DecisionEntry, Entry, QuestionEntry, Reason, ResultEntry
+from nbfallback.text import clip
 
 CHOICES: dict[Reason, tuple[Decision, ...]] = {
     "approval": ("approve", "deny"),
     "doubt": ("retry", "resolve"),
-    "repeat": ("approve", "reuse", "deny", "retry", "resolve"),
+    "repeat": ("approve", "reuse", "deny", "resolve"),
+}
+_WHY_IT_MAY_REPEAT = {
+    "prompt": "another run of this prompt",
+    "cell": "an earlier version of this cell, or this cell with other data,",
+    "unknown cell": "a cell that may have been this one",
 }
 
 
@@ -31,21 +36,30 @@ class Question(NamedTuple):
     earlier_run: str | None = None
     earlier_at: float | None = None
     earlier_result: str | None = None
+    earlier_tool: str | None = None
+    earlier_arguments: str | None = None
+    cause: str | None = None
+    """Why a repeat is suspected, or `import` for a run that may be going on elsewhere."""
 
     @property
     def choices(self) -> tuple[Decision, ...]:
-        reusable = self.earlier_result is not None
+        reusable = self.earlier_result is not None and self.earlier_tool in (None, self.tool)
         return tuple(choice for choice in CHOICES[self.reason] if choice != "reuse" or reusable)
 
     @property
     def situation(self) -> str:
+        if self.reason == "approval" and self.cause == "import":
+            return "needs your approval here: its run was imported, and may have gone on where it came from"
         if self.reason == "approval":
             return "needs your approval"
         if self.reason == "doubt":
-            ending = f"raised {self.error:.200}" if self.error else "left no result"
+            ending = f"raised {clip(self.error, 200)}" if self.error else "left no result"
             began = f"began {self.tries} times" if self.tries > 1 else "began"
             return f"is in doubt: it {began} and {ending}, so it may or may not have taken effect"
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(self.earlier_at))
+        if self.cause in _WHY_IT_MAY_REPEAT:
+            who = _WHY_IT_MAY_REPEAT[self.cause]
+            return f"may repeat a write: {who} called {self.earlier_tool} on {when} (run {self.earlier_run})"
         verb = "begun" if self.earlier_result is None else "done"
         return f"was already {verb} by run {self.earlier_run} on {when}"
 
@@ -60,38 +74,42 @@ class Question(NamedTuple):
 
 
 def open_questions(state: State) -> list[Question]:
-    return [
-        Question(
-            *(
-                call.question_key,
-                asked.reason,
-                call.name,
-                call.arguments,
-                call.step,
-                call.position,
-                call.fault,
-            ),
-            *(call.tries, asked.earlier_run, asked.earlier_at, asked.earlier_result),
-        )
-        for call in state.waiting
-        if (asked := call.question)
-    ]
+    return [_question(call, call.question) for call in state.waiting if call.question]
+
+
+def _question(call: Call, asked: QuestionEntry) -> Question:
+    return Question(
+        key=call.question_key,
+        reason=asked.reason,
+        tool=call.name,
+        arguments=call.arguments,
+        step=call.step,
+        position=call.position,
+        error=call.error,
+        tries=call.tries,
+        earlier_run=asked.earlier_run,
+        earlier_at=asked.earlier_at,
+        earlier_result=asked.earlier_result,
+        earlier_tool=asked.earlier_tool,
+        earlier_arguments=asked.earlier_arguments,
+        cause=asked.cause,
+    )
 
 
 def paused(state: State) -> RunPausedError:
     questions = open_questions(state)
-    lines = [f"{each.tool}({_brief(each.arguments)}) {each.situation}." for each in questions[:5]]
-    advice = dict.fromkeys(each.advice for each in questions)
-    if state.origin and state.origin.tool:
+    lines = [f"Run {state.header.run_id!r} is paused."]
+    for question in questions[:5]:
+        lines.append(f"{question.tool}({clip(question.arguments, 300)}) {question.situation}.")
+        if question.earlier_arguments and question.cause != "arguments":
+            lines.append(f"The earlier call was {question.earlier_tool}({clip(question.earlier_arguments, 300)}).")
+    if state.origin and state.origin.reason == "branch":
         lines.append(
             f"{state.origin.tool} gave a new result, so the model was asked again. "
             "If it always does, name the run, which turns rechecks off."
         )
-    return RunPausedError("\n".join([f"Run {state.header.run_id!r} is paused.", *lines, *advice]))
-
-
-def _brief(arguments: str) -> str:
-    return arguments if len(arguments) <= 300 else f"{arguments[:300]}…"
+    lines += dict.fromkeys(question.advice for question in questions)
+    return RunPausedError("\n".join(lines))
 
 
 def decide(state: State, question: Question, decision: Decision, content: str = "") -> list[Entry]:
@@ -105,8 +123,6 @@ def decide(state: State, question: Question, decision: Decision, content: str = 
         raise UsageError(f"That call to {call.name} {how}, and the first answer stands. Run the cell again.")
     if decision not in question.choices:
         raise UsageError(f"{call.name} {question.situation}, which {decision}() does not answer. {question.advice}")
-    if decision == "retry" and call.intent and call.intent.idempotency_key in under_way:
-        raise UsageError(f"{call.name} is still running here, as a thread can't be stopped. Let it end, then check.")
     entries: list[Entry] = [DecisionEntry(*call.address, question.key, decision)]
     if decision == "deny":
         refusal = f"The user denied this call, and it was not run. {content}".strip()

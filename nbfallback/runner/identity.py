@@ -5,33 +5,22 @@ makes another. Keys, timeouts, limits, tool source and library versions stay out
 """
 
 import time
-from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbfallback.errors import RunMismatchError, UsageError, require_number
-from nbfallback.messages import LONGEST_PROMPT, Message, Text
+from nbfallback.messages import Message
 from nbfallback.providers import keys
-from nbfallback.runner.attachments import attachments
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import State
-from nbfallback.store.records import Header, PinEntry, RequestEntry, digest
+from nbfallback.store.records import Header, RequestEntry, digest, prompt_key
 from nbfallback.store.store import Store
-from nbfallback.text import well_formed
+from nbfallback.text import clip
 
 LONGEST_NAME = 200
 PROMPT_PREVIEW = 300
-
-
-def prompt_message(prompt: str, attach: Iterable[Any] = ()) -> Message:
-    if not isinstance(prompt, str):
-        raise UsageError(f"A prompt is a string, not a {type(prompt).__name__}.")
-    if not prompt or prompt.isspace():
-        raise UsageError("The prompt is empty. Write what the model should do.")
-    if len(prompt) > LONGEST_PROMPT:
-        raise UsageError(f"The prompt has {len(prompt):,} characters; the limit is {LONGEST_PROMPT:,}. Send less.")
-    sources = attach if isinstance(attach, list | tuple) else [attach]
-    return Message("user", (Text(well_formed(prompt)), *attachments(sources)))
 
 
 def propose(
@@ -43,19 +32,15 @@ def propose(
     sample: int = 1,
     parent: State | None = None,
     batch: str | None = None,
-    duplicate: int = 0,
+    duplicate: int | str = 0,
 ) -> RunRecorder:
-    """The run that this request would be if it is new. `duplicate` tells equal rows of a batch apart."""
+    """The run that this request would be if it is new. `duplicate` makes equal requests separate runs."""
     require_number("sample", sample, 1, whole=True)
     if name is None:
         require_effects(config)
     elif not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
-        raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {name!r:.60}.")
-    if parent and not parent.answered:
-        raise UsageError(f"Run {parent.header.run_id!r} has no reply to follow up yet. Let it finish first.")
-    said = f"{config.system} {prompt.text}"
-    if keys.redact_known(said) != said:
-        raise UsageError("The prompt holds an API key, which would be sent and kept in the journal. Take it out.")
+        raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {clip(repr(name), 60)}.")
+    _require_no_secret(f"{config.system} {prompt.text}")
     request = RequestEntry(
         prompt,
         **config.request_fields,
@@ -73,15 +58,25 @@ def propose(
         sample=request.sample,
         parent=parent.header.run_id if parent else None,
         batch=batch,
+        prompt_key=prompt_key(request, parent.header.prompt_key if parent else ""),
     )
     recorder = RunRecorder.new(store, header, request)
     if parent and parent.pin and [info.label for info in parent.request.candidates] == list(config.chain.labels):
-        recorder.add(PinEntry(parent.pin.model, "inherited"))
+        recorder.add(replace(parent.pin, reason="inherited"))
     return recorder
 
 
+def _require_no_secret(text: str) -> None:
+    for name, secret in keys.known_secrets():
+        if secret in text:
+            raise UsageError(
+                f"The prompt holds an API key or another secret, the value of {name}. "
+                "It would be sent and kept in the journal, so take it out."
+            )
+
+
 def unnamed_id(
-    config: AgentConfig, prompt: Message, sample: int, duplicate: int, parent_digest: str | None = None
+    config: AgentConfig, prompt: Message, sample: int, duplicate: int | str, parent_digest: str | None = None
 ) -> str:
     return digest(config.digest, prompt.parts, parent_digest, sample, duplicate)
 
@@ -106,12 +101,16 @@ def _fields(request: RequestEntry) -> dict[str, Any]:
     }
 
 
+def _settings(request: RequestEntry, label: str | None) -> str | None:
+    return next((candidate.settings for candidate in request.candidates if candidate.label == label), None)
+
+
 def require_same(recorded: State, asked: RequestEntry) -> None:
     """A named run's candidates and endpoints may change; what its winner is sent may not."""
     then, now = _fields(recorded.request), _fields(asked)
     changed = [name for name in then if digest(then[name]) != digest(now[name])]
-    settings = [{c.settings for c in r.candidates if c.label == recorded.pinned} for r in (recorded.request, asked)]
-    if all(settings) and settings[0] != settings[1]:
+    settings_then, settings_now = (_settings(request, recorded.pinned) for request in (recorded.request, asked))
+    if settings_then and settings_now and settings_then != settings_now:
         changed.append("settings")
     if not recorded.header.named and recorded.request.candidates != asked.candidates:
         changed.append("candidates")

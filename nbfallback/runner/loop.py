@@ -1,145 +1,251 @@
 """Taking a run as far as it can go: find it, recheck it, replay it or claim it, then step.
 
-A replay takes no claim and writes nothing, so it needs no key and works on a read-only journal.
+A replay takes no claim and adds no record, so it needs no key and works on a read-only journal.
 """
 
-from collections.abc import Callable, Sequence
+import asyncio
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from nbfallback.errors import LimitError
+from nbfallback.errors import JournalError, LimitError
 from nbfallback.events import RunStarted, TextDelta
-from nbfallback.messages import Attempt
-from nbfallback.runner.config import AgentConfig, Host
+from nbfallback.fallback.policy import is_retryable
+from nbfallback.runner import branches
+from nbfallback.runner.config import AgentConfig
+from nbfallback.runner.context import ClaimHolder, RunContext, in_worker_thread
 from nbfallback.runner.decisions import decide, open_questions, paused
 from nbfallback.runner.identity import require_same
-from nbfallback.runner.live import remember
 from nbfallback.runner.model_step import ModelStep
 from nbfallback.runner.recheck import Rechecker
-from nbfallback.runner.recorder import OvertakenError, RunRecorder
+from nbfallback.runner.recorder import CLAIM_TRIES, OvertakenError, RunRecorder
+from nbfallback.runner.session import current_session
 from nbfallback.runner.state import Call, State
 from nbfallback.runner.tool_step import ToolStep
+from nbfallback.runner.view import ReplayInfo, RunView
+from nbfallback.store import writes
 from nbfallback.store.records import Entry, QuestionEntry
 
-CLAIM_TRIES = 8
+
+class RunRequest(NamedTuple):
+    proposed: RunRecorder
+    """The run as it would be if it were new, or a stored run to resume."""
+    config: AgentConfig
+    stale_reads: tuple[Call, ...] = ()
+    """Those of the run that it follows up."""
 
 
-async def amend(recorder: RunRecorder, entries: Callable[[State], list[Entry]], ttl: float) -> RunRecorder:
-    """Add to a run, or save a new one, without taking a step. `entries` sees the run as it is now."""
-    for tries_left in reversed(range(CLAIM_TRIES)):
-        current = RunRecorder.find(recorder.store, recorder.id) or recorder.anew()
-        added = entries(current.state)
-        if current.seen and not added:
-            break
-        try:
-            async with current.claimed(ttl):
-                await current.save(*added)
-            break
-        except OvertakenError:
-            if not tries_left:
-                raise
-    return current
+class _WaitedError(Exception):
+    """Another task in this process had the run, and has now finished with it."""
 
 
 class Execution:
-    def __init__(self, proposed: RunRecorder, config: AgentConfig, parents_stale: Sequence[Call] = ()) -> None:
-        self._proposed, self.config = proposed, config
-        self._host: Host
-        self.recorder: RunRecorder | None = None
-        """The run that the request turned out to be, once that is in the journal."""
-        self.replayed = False
-        self.earlier_attempts: tuple[Attempt, ...] = ()
-        self.stale = list(parents_stale)
-        self._carried: list[tuple[str, str]] = []
-        """The tool and arguments of each call that was approved in a run that has now given way to a branch."""
+    def __init__(self, request: RunRequest, context: RunContext, on_run: Callable[[RunView], None]) -> None:
+        """`on_run` hears of the stored run that the request turns out to be, so that an error can point to it."""
+        self._request, self._config, self._context, self._on_run = request, request.config, context, on_run
+        self._store, self._session = request.proposed.store, current_session()
+        self._replay_only = context.replay_only or request.config.options.replay_only
+        self._rechecker = Rechecker(request.config, context)
+        self._info = ReplayInfo(stale_reads=request.stale_reads)
+        self._has_waited = False
+        self._retried_step = 0
+        self._approved: list[tuple[str, str]] = []
+        """The tool and arguments of each call that was approved in a run that has given way to a branch."""
 
-    async def run(self, host: Host) -> None:
-        self._host = host
-        rechecker = Rechecker(self.config, self._host)
-        for tries_left in reversed(range(CLAIM_TRIES)):
+    async def run(self) -> RunView:
+        """The finished run. Any other ending is an error."""
+        tries = 1
+        while True:
             try:
-                return await self._run(rechecker)
+                return await self._find_and_finish()
+            except _WaitedError:
+                self._has_waited = True
             except OvertakenError:
-                self.recorder = None
-                if not tries_left:
+                self._retried_step = 0
+                if tries == CLAIM_TRIES:
                     raise
+                tries += 1
 
-    async def _run(self, rechecker: Rechecker) -> None:
-        proposed = self._proposed
-        recorder = RunRecorder.find(proposed.store, proposed.id)
-        if recorder and recorder.state.request != proposed.state.request:
-            require_same(recorder.state, proposed.state.request)
-        remember(proposed.store, self._host.crew.batch or (recorder or proposed).line, self.config)
-        if recorder is None:
-            return await self._advance(proposed.anew())
-        self.recorder = recorder
-        recorder.require_idle()
-        if not recorder.state.header.named:
-            self.recorder = None  # until its reads are checked, its answer may be an old one
-            recorder, stale = await rechecker.follow(recorder)
-            self.stale += stale
-            while rechecker.left and not self.config.limits.forbids_live_work:
-                await self._take_approvals(rechecker.left.pop())
-        state = recorder.state
-        self.recorder = recorder if recorder.seen else None
-        may_have_answers = self._carried or self._host.crew.on_repeat != "ask"
-        if answer := state.answer:
-            self.replayed = True
-            self._host.emit(RunStarted(recorder.id, state.answered, True, answer.model))
-            if text := answer.message.text:
-                self._host.emit(TextDelta(text))
-        elif state.next_action() == "pause" and recorder.status == "paused" and not may_have_answers:
-            raise paused(state)
-        else:
+    async def _find_and_finish(self) -> RunView:
+        proposed = self._request.proposed
+        stored = await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
+        if stored and stored.state.request != proposed.state.request:
+            require_same(stored.state, proposed.state.request)
+        recorder = await self._recheck(stored) if stored else proposed.as_new()
+        while True:
+            recorder = self._retry_failed_calls(recorder) or recorder
+            if recorder.state.answer:
+                return self._replay(recorder)
             await self._advance(recorder)
+            # A retry that failed in the same way keeps the old run's later steps, which may hold failures too.
+            if not (recorder.state.steps[-1].inherited and self._retryable(recorder.state)):
+                return self._arrive_at(recorder)
+
+    async def _recheck(self, stored: RunRecorder) -> RunRecorder:
+        """The run of this line that fits today's data."""
+        if stored.state.answer:
+            with suppress(JournalError):  # A read-only journal still replays.
+                await self._note_cell(stored)
+        else:
+            await self._note_cell(stored)
+        found = await self._rechecker.follow(stored)
+        if found.recorder.status == "running":
+            await self._wait_for_other_task(found.recorder)
+        self._info = ReplayInfo(
+            stale_reads=self._request.stale_reads + found.stale_reads,
+            unchecked_reads=found.unchecked_reads,
+            rebound_writes=found.rebound_writes,
+            superseded_tools=found.superseded_tools,
+        )
+        if not self._replay_only:
+            for source in found.left_behind:
+                await self._carry_approvals(source)
+        return found.recorder
+
+    async def _note_cell(self, recorder: RunRecorder) -> None:
+        cell = self._context.cell
+        if cell and self._config.has_guarded_tools:
+            await self._store.writer.submit(recorder.id, lambda db: writes.note_cell(db, [recorder.line], cell))
+
+    async def _wait_for_other_task(self, recorder: RunRecorder) -> None:
+        """Equal requests in one process share one run. This never returns: it has the run read again, or refuses."""
+        if not recorder.is_claimed_by_this_process:
+            self._arrive_at(recorder)
+            raise recorder.busy_error()
+        held = self._store.held.get(recorder.id)
+        if held is None:
+            raise _WaitedError
+        may_share = not (recorder.state.is_named or self._context.batch or held.holder is None)
+        is_stopping = held.holder is not None and held.holder.is_stopping
+        if not (may_share or is_stopping) or held.holder.depends_on(ClaimHolder(self._context)):
+            self._arrive_at(recorder)
+            raise recorder.busy_error()
+        error = await asyncio.wrap_future(held.released)
+        if error and is_retryable(error):  # Otherwise each waiter would sit through the same outage in turn.
+            self._arrive_at(await in_worker_thread(partial(RunRecorder.load, self._store, recorder.id)))
+            raise copy.copy(error)
+        raise _WaitedError
+
+    def _retryable(self, state: State) -> list[Call]:
+        """The calls that raised `ToolError`, and that this execution has yet to try again."""
+        if not state.answer or self._replay_only or self._has_waited:
+            return []
+        untried = [call for call in state.failed_calls if call.step > self._retried_step]
+        return [call for call in untried if call.name not in self._info.superseded_tools]
+
+    def _retry_failed_calls(self, recorder: RunRecorder) -> RunRecorder | None:
+        """A branch that tries the first step's failed calls again. They did nothing, so they are no answer to keep."""
+        failed = self._retryable(recorder.state)
+        if not failed:
+            return None
+        calls = [call for call in failed if call.step == failed[0].step]
+        self._retried_step = failed[0].step
+        self._approved += [(call.name, call.arguments) for call in calls if call.cleared]
+        return branches.retry(recorder, calls)
+
+    def _replay(self, recorder: RunRecorder) -> RunView:
+        answer = recorder.state.answer
+        assert answer
+        self._info = self._info._replace(replayed=True)
+        view = self._arrive_at(recorder)
+        self._context.emit(RunStarted(recorder.id, recorder.state.answered, replayed=True, pin=answer.model))
+        if answer.message.text:
+            self._context.emit(TextDelta(answer.message.text))
+        return view
+
+    def _arrive_at(self, recorder: RunRecorder) -> RunView:
+        """Note that the request has come to this run."""
+        view = RunView(recorder, self._config, self._info)
+        self._session.note_used(self._store, [recorder.id])
+        if not self._context.batch:  # A batch is remembered once, for all its rows.
+            self._session.remember(self._store, recorder.line, self._config, finished=recorder.status == "done")
+        self._on_run(view)
+        return view
 
     async def _advance(self, recorder: RunRecorder) -> None:
-        state, limits = recorder.state, self.config.limits
-        if limits.forbids_live_work:
-            why = "is unfinished" if recorder.seen else "is not in the journal"
-            cause = f"{state.origin.tool} now gives another result" if state.origin and not recorder.seen else None
-            raise LimitError(
-                f"Replay-only mode calls no model, and {cause or f'this request {why}'}. "
-                "Undo the change, import a journal that has the run, or turn replay-only off."
-            )
-        asker, caller = ModelStep(recorder, self.config, self._host), ToolStep(recorder, self.config, self._host)
+        state = recorder.state
+        self._keep_repinned_model(state)
+        if recorder.is_stored:
+            self._arrive_at(recorder)
+        if recorder.status == "paused" and state.next_action() == "pause" and not self._standing_answers(state):
+            raise paused(state)
+        if self._replay_only:
+            raise _not_replayable(recorder)
+        await recorder.load_earlier_turns()
+        model_step = ModelStep(recorder, self._config, self._context)
         if state.next_action() != "pause":
-            asker.check_ready()
-        recorded_steps = state.answered
-        self.earlier_attempts = tuple(each for step in state.steps[recorded_steps:] for each in step.attempts)
-        async with recorder.claimed(limits.claim_ttl):
-            self.recorder = recorder
-            self._host.emit(RunStarted(recorder.id, recorded_steps, False, state.pinned))
-            while (action := state.next_action()) != "finish":
-                if action == "ask":
-                    await asker.ask()
-                elif action == "call":
-                    await self._host.crew.before_tools()
-                    await caller.call_all()
-                elif answers := self._standing_answers(state):
-                    await recorder.save(*answers)
-                else:
-                    raise paused(state)
+            model_step.check_ready()
+        failures = tuple(attempt for step in state.steps[state.answered :] for attempt in step.attempts)
+        self._info = self._info._replace(earlier_attempts=failures)
+        is_new_line = not recorder.is_stored and recorder.id == recorder.line
+        async with recorder.claimed(self._config.options.claim_ttl, ClaimHolder(self._context)):
+            self._arrive_at(recorder)
+            if is_new_line:
+                await self._note_cell(recorder)
+            self._context.emit(RunStarted(recorder.id, state.answered, replayed=False, pin=state.pinned))
+            await self._step_until_finished(recorder, model_step)
 
-    async def _take_approvals(self, left: RunRecorder) -> None:
+    async def _step_until_finished(self, recorder: RunRecorder, model_step: ModelStep) -> None:
+        state, tool_step = recorder.state, ToolStep(recorder, self._config, self._context)
+        while (action := state.next_action()) != "finish":
+            if action == "call":
+                await tool_step.call_all()
+            elif action == "ask":
+                if not await branches.keep_later_steps(recorder):
+                    await model_step.ask()
+            elif answers := self._standing_answers(state):
+                await recorder.save(*answers)
+                self._approved.clear()
+            else:
+                raise paused(state)
+
+    def _keep_repinned_model(self, state: State) -> None:
+        """The model that `run.repin` was given still holds when the cell is run again with its own models."""
+        earlier = self._session.recall(self._store, state.header)
+        if earlier and earlier.repinned and not self._config.repinned:
+            self._config = replace(self._config, repinned=earlier.repinned)
+
+    async def _carry_approvals(self, source: RunRecorder) -> None:
         """An unused approval moves to the branch, for the same call only. Left behind, it could fire much later."""
-        taken: list[Call] = []
+        withdrawn: list[Call] = []
 
         def ask_again(state: State) -> list[Entry]:
-            taken[:] = [call for call in state.calls if call.cleared and not (call.result or call.intent)]
-            return [QuestionEntry(*call.address, "approval") for call in taken]
+            withdrawn[:] = [call for call in state.calls if call.cleared and not (call.result or call.intent)]
+            return [QuestionEntry(*call.address, "approval") for call in withdrawn]
 
-        if ask_again(left.state):
-            await amend(left, ask_again, self.config.limits.claim_ttl)
-            self._carried += [(call.name, call.arguments) for call in taken]
+        if ask_again(source.state):
+            await source.amend(ask_again, self._config.options.claim_ttl)
+            self._approved += [(call.name, call.arguments) for call in withdrawn]
 
     def _standing_answers(self, state: State) -> list[Entry]:
-        """Decisions that the user has already made: an approval that was carried here, or one for a whole batch."""
-        entries = []
+        """Decisions that the user has made in advance: an approval that was carried here, or `on_repeat`."""
+        entries: list[Entry] = []
+        approved, on_repeat = list(self._approved), self._config.options.on_repeat
         for question in open_questions(state):
-            call, for_all = (question.tool, question.arguments), self._host.crew.on_repeat
-            if question.reason == "approval" and call in self._carried:
-                self._carried.remove(call)
+            call, tool = (question.tool, question.arguments), self._config.tools.get(question.tool)
+            # To approve all repeats is not to approve a call that needs approval in its own right.
+            needs_approval = tool is None or tool.approval or state.belongs_elsewhere
+            if question.reason == "approval" and call in approved:
+                approved.remove(call)
                 entries += decide(state, question, "approve")
-            elif question.reason == "repeat" and for_all != "ask" and for_all in question.choices:
-                needs_approval = for_all == "approve" and self.config.tools[question.tool].approval
-                entries += [] if needs_approval else decide(state, question, for_all)
+            elif question.reason == "repeat" and on_repeat == "reuse" and "reuse" in question.choices:
+                entries += decide(state, question, "reuse")
+            elif question.reason == "repeat" and on_repeat == "approve" and not needs_approval:
+                entries += decide(state, question, "approve")
         return entries
+
+
+def _not_replayable(recorder: RunRecorder) -> LimitError:
+    if recorder.is_stored:
+        cause = "this request is unfinished"
+    elif recorder.state.origin:
+        cause = f"{recorder.state.origin.tool} now gives another result"
+    else:
+        cause = "this request is not in the journal"
+    return LimitError(
+        f"Replay-only mode calls no model, and {cause}. "
+        "Undo the change, import a journal that has the run, or turn replay-only off."
+    )

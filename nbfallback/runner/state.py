@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from nbfallback.messages import Attempt, Message, Text, ToolCall, ToolResult
+from msgspec.structs import replace
+
+from nbfallback.messages import UNKNOWN_OUTCOME, Attempt, CostTotal, Message, Text, ToolCall, ToolResult
 from nbfallback.store.records import (
     AttemptEntry,
     CallEntry,
     DecisionEntry,
     Entry,
-    FaultEntry,
     Header,
     IntentEntry,
     OriginEntry,
     PinEntry,
     Progress,
     QuestionEntry,
+    RaisedEntry,
     Reason,
     Record,
     RepairEntry,
@@ -34,7 +36,6 @@ from nbfallback.store.records import (
 )
 
 Action = Literal["ask", "call", "pause", "finish"]
-UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Do not assume that it failed."
 NOT_RUN = "This call was not run."
 
 
@@ -46,10 +47,12 @@ class Call:
     inherited: bool = False
     intent: IntentEntry | None = None
     tries: int = 0
-    fault: str | None = None
+    error: str | None = None
+    """What it raised after its intent, which leaves its effect unknown."""
     question: QuestionEntry | None = None
     """What the call waits for, if anything."""
     question_key: str = ""
+    last_answered: QuestionEntry | None = None
     cleared: frozenset[Reason] = frozenset()
     """The questions that were answered with "go ahead"."""
     decisions: tuple[DecisionEntry, ...] = ()
@@ -72,28 +75,50 @@ class Call:
     def is_runnable(self) -> bool:
         return self.result is None and self.question is None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a tool with effects raised `ToolError`, and so did nothing."""
+        return self.result is not None and self.result.outcome == "error" and self.result.effect != "read"
+
+    @property
+    def wrote(self) -> bool:
+        """Whether it may have had an effect. A result that stands in for a write counts as one."""
+        if self.result is None:
+            return self.intent is not None
+        return self.result.effect in ("idempotent", "write") and not self.has_failed
+
     def apply(self, entry: CallEntry, record: Record) -> None:
         match entry:
             case ResultEntry():
                 self.result, self.question, self.inherited = entry, None, record.inherited
             case IntentEntry():
-                self.intent, self.tries, self.fault = entry, self.tries + 1, None
+                self.intent, self.error = entry, None
+                self.tries += 1
                 if entry.effect == "write":
                     self.question, self.question_key = QuestionEntry(*self.address, "doubt"), record.key
-            case FaultEntry():
-                self.fault = entry.error
+            case RaisedEntry():
+                self.error = entry.error
             case QuestionEntry():
                 self.question, self.question_key, self.cleared = entry, record.key, frozenset()
             case DecisionEntry():
                 if self.question and entry.decision in ("approve", "retry"):
                     self.cleared |= {self.question.reason}
-                self.question, self.decisions = None, (*self.decisions, entry)
+                self.last_answered, self.question = self.question, None
+                self.decisions = (*self.decisions, entry)
+
+    def forget_approval(self) -> None:
+        """If it has not been used, its question is open again."""
+        if self.is_runnable and self.last_answered:
+            self.question = self.last_answered
+            if self.question.reason == "approval":
+                self.question = replace(self.question, cause="import")
+        self.cleared = frozenset()
 
     def as_part(self) -> ToolResult:
         if self.result is None:
-            return ToolResult(self.request.id, self.name, UNKNOWN_OUTCOME if self.intent else NOT_RUN, True)
-        failed = self.result.outcome in ("error", "invalid", "denied")
-        return ToolResult(self.request.id, self.name, self.result.content, failed)
+            return ToolResult(self.request.id, self.name, UNKNOWN_OUTCOME if self.intent else NOT_RUN, is_error=True)
+        is_error = self.result.outcome in ("error", "invalid", "denied")
+        return ToolResult(self.request.id, self.name, self.result.content, is_error, self.result.images)
 
 
 @dataclass(slots=True)
@@ -125,14 +150,16 @@ class State:
         """How many steps have a response."""
         self.pin: PinEntry | None = None
         self.origin: OriginEntry | None = None
-        self.wrote = False
+        self.is_fork = False
+        self.belongs_elsewhere = False
+        """It was imported, and the user has decided nothing about it here. It may be going on where it came from."""
+        self.inherited_times: set[float] = set()
         self.simulated = False
         self.attempts: list[Attempt] = []
         """Its own, like the totals below: what a branch inherits is not spent twice."""
         self.input_tokens = self.output_tokens = 0
-        self.known_cost = self.inherited_cost = 0.0
-        self.unpriced: str | None = None
-        """A model that answered at an unknown price."""
+        self.cost = CostTotal()
+        self._writes: set[tuple[int, int]] = set()
         for record in records:
             self.apply(record)
 
@@ -157,18 +184,13 @@ class State:
     def apply(self, record: Record) -> None:
         self.records.append(record)
         self._keys.add(record.key)
+        if record.inherited:
+            self.inherited_times.add(record.at)
         match entry := record.entry:
             case CallEntry():
-                self.steps[entry.step - 1].calls[entry.position].apply(entry, record)
-                # A result that stands in for a write counts: branching would reach the write again.
-                self.wrote = self.wrote or getattr(entry, "effect", None) in ("idempotent", "write")
+                self._apply_to_call(entry, record)
             case AttemptEntry(number, attempt):
-                self._step(number).attempts.append(attempt)
-                self.simulated = self.simulated or (attempt.simulated and attempt.outcome == "ok")
-                if record.inherited:
-                    self.inherited_cost += attempt.cost or 0.0
-                else:
-                    self._spend(attempt)
+                self._apply_attempt(number, attempt, record.inherited)
             case ResponseEntry(number):
                 step = self._step(number)
                 step.response, step.inherited, self.answered = entry, record.inherited, number
@@ -179,17 +201,38 @@ class State:
                 self.pin = entry
             case OriginEntry():
                 self.origin = entry
+                self.is_fork |= entry.reason == "fork"
+        if record.seq == self.header.imported:
+            self._disown_decisions()
+
+    def _disown_decisions(self) -> None:
+        """The records so far came by import. An approval among them may have been acted on where it was given."""
+        self.belongs_elsewhere = True
+        for call in self.calls:
+            call.forget_approval()
+
+    def _apply_to_call(self, entry: CallEntry, record: Record) -> None:
+        call = self.steps[entry.step - 1].calls[entry.position]
+        call.apply(entry, record)
+        if call.wrote:
+            self._writes.add((call.step, call.position))
+        else:
+            self._writes.discard((call.step, call.position))
+        if isinstance(entry, DecisionEntry):
+            self.belongs_elsewhere = False
 
     def _step(self, number: int) -> Step:
         if number > len(self.steps):
             self.steps.append(Step(number))
         return self.steps[number - 1]
 
-    def _spend(self, attempt: Attempt) -> None:
+    def _apply_attempt(self, number: int, attempt: Attempt, inherited: bool) -> None:
+        self._step(number).attempts.append(attempt)
+        self.simulated |= attempt.simulated and attempt.outcome == "ok"
+        if inherited:
+            return
         self.attempts.append(attempt)
-        self.known_cost += attempt.cost or 0.0
-        if attempt.cost is None and attempt.outcome == "ok":
-            self.unpriced = attempt.model
+        self.cost.add_attempt(attempt)
         if attempt.usage:
             self.input_tokens += attempt.usage.input_tokens
             self.output_tokens += attempt.usage.output_tokens
@@ -199,8 +242,25 @@ class State:
         return self.pin.model if self.pin else None
 
     @property
-    def cost(self) -> float | None:
-        return None if self.unpriced else self.known_cost
+    def is_named(self) -> bool:
+        """Whether the user gave it a name. A fork is stored as named too, because it is never rechecked."""
+        return bool(self.header.named) and not self.is_fork
+
+    @property
+    def wrote(self) -> bool:
+        return bool(self._writes)
+
+    @property
+    def failed_calls(self) -> list[Call]:
+        """The calls that raised `ToolError` and were never made good by a call of that tool in a later step."""
+        failed: list[Call] = []
+        for step in self.steps:
+            settled = {
+                call.name for call in step.calls if call.wrote or (call.result and call.result.outcome == "denied")
+            }
+            failed = [call for call in failed if call.name not in settled]
+            failed += [call for call in step.calls if call.has_failed]
+        return failed
 
     @property
     def calls(self) -> list[Call]:
@@ -240,7 +300,7 @@ class State:
             steps=self.answered,
             input_tokens=self.input_tokens,
             output_tokens=self.output_tokens,
-            cost=self.cost,
+            cost=self.cost.value,
             wrote=int(self.wrote),
             simulated=int(self.simulated),
         )

@@ -7,48 +7,47 @@
 """
 
 import asyncio
+import inspect
+import time
 import uuid
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import anyio
 
 from nbfallback.errors import ToolError
-from nbfallback.events import ToolEnded
-from nbfallback.messages import Json
-from nbfallback.runner.config import AgentConfig, Host
-from nbfallback.runner.invoke import invoke
+from nbfallback.events import ToolEnded, ToolStarted
+from nbfallback.messages import Image, Json, Text
+from nbfallback.runner.config import AgentConfig
+from nbfallback.runner.context import CallingRun, RunContext, current_run
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call
-from nbfallback.store.driver import Connection
-from nbfallback.store.lineage import EarlierWrite, earlier_write
-from nbfallback.store.records import (
-    FaultEntry,
-    IntentEntry,
-    QuestionEntry,
-    ResultEntry,
-    digest,
-)
-from nbfallback.text import did_you_mean
-from nbfallback.tools.functions import Tool
-from nbfallback.values import describe_exception
+from nbfallback.runner.write_guard import WriteGuard
+from nbfallback.store.records import IntentEntry, QuestionEntry, RaisedEntry, ResultEntry, digest
+from nbfallback.text import clip, did_you_mean
+from nbfallback.tools.tool import Tool
+from nbfallback.values import describe_exception, result_parts
 
 PARALLEL_CALLS = 16
 CUT_OFF = "Your reply was cut off inside this call, so it was not run. Call again with shorter arguments."
 
 
 class ToolStep:
-    def __init__(self, recorder: RunRecorder, config: AgentConfig, host: Host) -> None:
-        self._recorder, self._tools, self._host = recorder, config.tools, host
+    def __init__(self, recorder: RunRecorder, config: AgentConfig, context: RunContext) -> None:
+        self._recorder, self._config, self._context = recorder, config, context
         self._slots = asyncio.Semaphore(PARALLEL_CALLS)
         # Sync tools queue for the calling thread before their intent, or a crash would put them all in doubt.
-        self._thread = asyncio.Lock() if host.on_calling_thread else nullcontext()
-        self._failure: Exception | None = None
+        self._thread = asyncio.Lock() if context.calling_thread else nullcontext()
+        self._failure: BaseException | None = None
 
     async def call_all(self) -> None:
+        """Give each of the last step's calls a result, or a question."""
+        await self._context.gate.before_tools()
         calls = [call for call in self._recorder.state.steps[-1].calls if call.is_runnable]
         if len(calls) == 1:
-            await self._settle(calls[0])  # its intent shares the response's commit
+            await self._settle(calls[0])  # Its intent then shares a commit with the response.
         else:
             await self._recorder.save()
             async with anyio.create_task_group() as group:
@@ -58,80 +57,149 @@ class ToolStep:
             raise self._failure
 
     async def _settle(self, call: Call) -> None:
-        """A failure lets the calls in flight finish, since cancelling them would put them in doubt."""
+        """A failure is kept for later. Raised here it would cancel the other calls, and so put them in doubt."""
         try:
-            try:
-                tool, arguments = self._check(call)
-            except ToolError as error:
-                if call.intent:  # the tool has changed since it began, and its effect may have happened
-                    return await self._recorder.save(QuestionEntry(*call.address, "doubt"))
-                return await self._finish(ResultEntry(*call.address, str(error), "invalid"))
-            async with self._slots, nullcontext() if tool.is_async else self._thread:
-                if self._failure is None and await self._begin(call, tool, arguments):
-                    await self._run(call, tool, arguments)
-        except Exception as error:
+            await self._check_and_run(call)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
             self._failure = self._failure or error
 
-    def _check(self, call: Call) -> tuple[Tool[..., Any], Json]:
+    async def _check_and_run(self, call: Call) -> None:
+        try:
+            tool = self._tool_for(call)
+            arguments = tool.check(call.arguments)
+        except ToolError as error:
+            if call.intent:  # The tool has changed since the call began, and its effect may have happened.
+                return await self._recorder.save(QuestionEntry(*call.address, "doubt"))
+            return await self._finish(ResultEntry(*call.address, str(error), "invalid"))
+        async with self._slots, nullcontext() if tool.is_async else self._thread:
+            if self._failure is None:
+                question = await self._begin(call, tool, arguments)
+                await (self._recorder.save(question) if question else self._run(call, tool, arguments))
+
+    def _tool_for(self, call: Call) -> Tool:
+        tools, name = self._config.tools, clip(call.name, 80)
         if call.request.cut_off:
             raise ToolError(CUT_OFF)
-        if call.name not in self._tools:
-            raise ToolError(f"There is no tool {call.name!r:.80}.{did_you_mean(call.name[:80], self._tools)}")
-        return self._tools[call.name], self._tools[call.name].check(call.arguments)
+        if call.name not in tools:
+            raise ToolError(f"There is no tool {name!r}.{did_you_mean(name, tools)}")
+        return tools[call.name]
 
-    async def _begin(self, call: Call, tool: Tool[..., Any], arguments: Json) -> bool:
-        """Commit what must come before the tool. False if the call has to wait, or needs no running."""
-        recorder, header, crew = self._recorder, self._recorder.state.header, self._host.crew
-        fingerprint = tool.fingerprint(call.arguments, arguments) if tool.effect == "write" else None
-        exempt = header.named or call.intent or "repeat" in call.cleared or fingerprint in crew.first_writes
-        guarded = fingerprint and not exempt
-        scope = recorder.id, header.sample, crew.batch or header.batch, crew.run_ids
-
-        def find_earlier(db: Connection) -> EarlierWrite | None:
-            return earlier_write(db, fingerprint or "", *scope)
-
-        def find_earlier_in_turn(db: Connection) -> EarlierWrite | None:
-            db.lock(f"write {fingerprint}")
-            return find_earlier(db)
-
-        if fingerprint and call.intent and "doubt" not in call.cleared:  # it began as `idempotent`
-            await recorder.save(QuestionEntry(*call.address, "doubt"))
-            return False
-        if tool.approval and not (call.cleared or call.intent):
-            with recorder.store.driver.reading() as db:
-                earlier = find_earlier(db) if guarded else None
-            await recorder.save(_repeat(call, earlier) if earlier else QuestionEntry(*call.address, "approval"))
-            return False
+    async def _begin(self, call: Call, tool: Tool, arguments: Json) -> QuestionEntry | None:
+        """Commit what must come before the tool runs, or return the question that must be answered first."""
+        recorder = self._recorder
+        if tool.effect == "write" and call.intent and "doubt" not in call.cleared:
+            return QuestionEntry(*call.address, "doubt")  # It began as `idempotent`, and was declared anew.
+        fingerprint = tool.fingerprint(arguments, call.arguments) if tool.is_guarded else None
+        guard = None
+        if fingerprint and not call.intent:
+            guard = WriteGuard(recorder, call, fingerprint, self._context.batch)
+        if approval := self._approval_needed(call, tool):
+            # That it repeats a write is the more important thing to be told, and approving that covers both.
+            repeat = await recorder.read(guard.question) if guard else None
+            return repeat or approval
         if tool.effect == "read":
             await recorder.save()
-            return True
-        key = call.intent.idempotency_key if call.intent else uuid.uuid4().hex
-        intent = IntentEntry(*call.address, tool.effect, key, fingerprint)
-        if not guarded or crew.on_repeat == "approve":
+            return None
+        intent = IntentEntry(*call.address, tool.effect, self._idempotency_key(call), fingerprint, tool.bindings())
+        if guard is None:
             await recorder.save(intent)
-        elif earlier := await recorder.save_unless(intent, find_earlier_in_turn):
-            await recorder.save(_repeat(call, earlier))
-            return False
-        elif fingerprint:
-            crew.first_writes.add(fingerprint)
-        return True
+            return None
+        approved = "repeat" in call.cleared or self._config.options.on_repeat == "approve"
+        return await recorder.save_unless(intent, partial(guard.admit, repeats_are_approved=approved))
 
-    async def _run(self, call: Call, tool: Tool[..., Any], arguments: Json) -> None:
-        key = call.intent and call.intent.idempotency_key
-        outcome = await invoke(tool, call, arguments, key or digest(self._recorder.id, call.address), self._host)
+    def _approval_needed(self, call: Call, tool: Tool) -> QuestionEntry | None:
+        if call.cleared or call.intent:
+            return None
+        if tool.approval:
+            return QuestionEntry(*call.address, "approval")
+        if tool.is_guarded and self._recorder.state.belongs_elsewhere:
+            return QuestionEntry(*call.address, "approval", cause="import")
+        return None
+
+    def _idempotency_key(self, call: Call) -> str:
+        if call.intent and call.intent.idempotency_key:
+            return call.intent.idempotency_key
+        origin = self._recorder.state.origin
+        earlier_keys = origin.idempotency_keys if origin and origin.step == call.step else {}
+        return earlier_keys.get(call.position) or uuid.uuid4().hex
+
+    async def _run(self, call: Call, tool: Tool, arguments: Json) -> None:
+        outcome = await invoke(tool, call, arguments, self._recorder, self._context)
         if isinstance(outcome, ResultEntry):
             return await self._finish(outcome)
-        fault = describe_exception(outcome)
-        await self._recorder.save(FaultEntry(*call.address, fault))
-        self._host.emit(ToolEnded(*call.address, "raised", fault))
+        error = describe_exception(outcome)
+        await self._recorder.save(RaisedEntry(*call.address, error))
+        self._context.emit(ToolEnded(*call.address, "raised", error))
         if tool.effect == "idempotent":
-            message = f"{call.name} raised {fault:.300}\nRun it again to retry the call with the same idempotency key."
-            raise ToolError(message) from outcome
+            advice = "Run it again to retry the call with the same idempotency key."
+            raise ToolError(f"{call.name} raised {clip(error, 300)}\n{advice}") from outcome
 
     async def _finish(self, result: ResultEntry) -> None:
         await self._recorder.save(result)
-        self._host.emit(ToolEnded(result.step, result.position, result.name, result.outcome, result.content))
+        self._context.emit(ToolEnded(result.step, result.position, result.name, result.outcome, result.content))
 
 
-def _repeat(call: Call, earlier: EarlierWrite) -> QuestionEntry:
-    return QuestionEntry(*call.address, "repeat", *earlier)
+async def invoke(
+    tool: Tool, call: Call, arguments: Json, recorder: RunRecorder, context: RunContext
+) -> ResultEntry | BaseException:
+    """Run a tool's code, and record nothing. Returns its result, or what it raised if it may have had its effect."""
+    key = call.intent.idempotency_key if call.intent else None
+    invocation = _Invocation(tool, arguments, key or digest(recorder.id, call.address), recorder, context)
+    context.emit(ToolStarted(*call.address, call.arguments))
+    began = time.perf_counter()
+    outcome = await invocation.outcome()
+    result = partial(ResultEntry, *call.address, effect=tool.effect, seconds=round(time.perf_counter() - began, 4))
+    if isinstance(outcome, list):
+        text = "\n".join(part.text for part in outcome if isinstance(part, Text))
+        return result(text, images=tuple(part for part in outcome if isinstance(part, Image)))
+    # A ToolError that has a run comes from an agent inside the tool, and says nothing of what the tool has done.
+    did_nothing = tool.effect == "read" or (isinstance(outcome, ToolError) and outcome.run is None)
+    return result(describe_exception(outcome), outcome="error") if did_nothing else outcome
+
+
+class _Invocation:
+    def __init__(self, tool: Tool, arguments: Json, key: str, recorder: RunRecorder, context: RunContext) -> None:
+        self._tool, self._arguments, self._key = tool, arguments, key
+        self._recorder, self._context = recorder, context
+
+    async def outcome(self) -> list[Text | Image] | BaseException:
+        outcome = self._start() if self._tool.is_async else await self._context.run_sync(self._start)
+        if not inspect.isawaitable(outcome):
+            return outcome  # type: ignore[no-any-return]
+        try:
+            with self._running():
+                return self._parts(await outcome)
+        except (Exception, SystemExit) as error:
+            return error
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            return error  # It was something that the tool awaited that was cancelled, not the run.
+
+    def _start(self) -> Any:
+        try:
+            with self._running():
+                value = self._tool.call(self._arguments, self._key)
+                # The value is read in the tool's own thread, where a cursor that it returns still works.
+                return value if inspect.isawaitable(value) else self._parts(value)
+        except (Exception, SystemExit) as error:
+            return error
+
+    def _parts(self, value: Any) -> list[Text | Image]:
+        # A lazy result, such as `map(send, people)`, has its effects and its failures as it is read.
+        is_lazy_write = isinstance(value, Iterator) and self._tool.effect != "read"
+        return result_parts(list(value) if is_lazy_write else value)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        running_calls = self._recorder.store.running_calls
+        token = current_run.set(CallingRun(self._recorder.id, self._context))
+        try:
+            running_calls.add(self._key)
+            yield
+        finally:
+            running_calls.discard(self._key)
+            current_run.reset(token)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class Line(NamedTuple):
+class TranscriptRow(NamedTuple):
     run_id: str
     step: int
     role: str
@@ -23,21 +23,21 @@ class Line(NamedTuple):
     content: str
 
 
-def _lines(state: State) -> Iterator[Line]:
+def _rows(state: State) -> Iterator[TranscriptRow]:
     run_id = state.header.run_id
     for part in state.request.prompt.parts:
-        yield Line(run_id, 0, "user", *_describe(part, None))
+        yield TranscriptRow(run_id, 0, "user", *_describe(part, None))
     for step in state.steps:
         if step.response is None:
             continue
         for part in step.response.message.parts:
             if not isinstance(part, Text | Reasoning) or part.text:
-                yield Line(run_id, step.number, "assistant", *_describe(part, step.response.model))
+                yield TranscriptRow(run_id, step.number, "assistant", *_describe(part, step.response.model))
         for call in step.calls:
             if call.result:
-                yield Line(run_id, step.number, "tool", "tool_result", call.name, call.result.content)
+                yield TranscriptRow(run_id, step.number, "tool", "tool_result", call.name, call.result.content)
         if step.repair:
-            yield Line(run_id, step.number, "user", "repair", None, step.repair)
+            yield TranscriptRow(run_id, step.number, "user", "repair", None, step.repair)
 
 
 def _describe(part: Part, model: str | None) -> tuple[str, str | None, str]:
@@ -49,27 +49,27 @@ def _describe(part: Part, model: str | None) -> tuple[str, str | None, str]:
     return "text" if isinstance(part, Text) else "reasoning", model, part.text
 
 
-def _system(state: State) -> list[Line]:
+def _system(state: State) -> list[TranscriptRow]:
     system = state.request.system
-    return [Line(state.header.run_id, 0, "system", "text", None, system)] if system else []
+    return [TranscriptRow(state.header.run_id, 0, "system", "text", None, system)] if system else []
 
 
 def messages(recorder: RunRecorder) -> "DataFrame":
     """The whole conversation, a follow-up's earlier turns included."""
-    turns = [*recorder.earlier_turns(), recorder.state]
-    return frame(Line._fields, [*_system(recorder.state), *(line for turn in turns for line in _lines(turn))])
+    turns = [*recorder.earlier_turns, recorder.state]
+    return frame(TranscriptRow._fields, [*_system(recorder.state), *(row for turn in turns for row in _rows(turn))])
 
 
 def diff(this: State, other: State) -> "DataFrame":
     """Two runs, lined up by step and by kind of part."""
     slots: dict[tuple[int, str, str], tuple[list[str], list[str]]] = {}
     for side, state in enumerate((this, other)):
-        models = [(step.number, step.response.model) for step in state.steps if step.response]
-        for number, model in models:
-            slots.setdefault((number, "assistant", "model"), ([], []))[side].append(model)
-        for line in [*_system(state), *_lines(state)]:
-            text = f"{line.name}: {line.content}" if line.kind.startswith("tool") else line.content
-            slots.setdefault((line.step, line.role, line.kind), ([], []))[side].append(text)
+        for step in state.steps:
+            if step.response:
+                slots.setdefault((step.number, "assistant", "model"), ([], []))[side].append(step.response.model)
+        for row in [*_system(state), *_rows(state)]:
+            text = f"{row.name}: {row.content}" if row.kind.startswith("tool") else row.content
+            slots.setdefault((row.step, row.role, row.kind), ([], []))[side].append(text)
     order = ["system", "assistant", "tool", "user"]
     rows = [
         (*slot, ours, theirs, ours == theirs)

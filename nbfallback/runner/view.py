@@ -1,15 +1,19 @@
 """A run, to look at. `Run` adds what can be done with it."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nbfallback.errors import ModelError, RunUnfinishedError
 from nbfallback.messages import Attempt, FinishReason, Usage
-from nbfallback.output import Output, unfenced
+from nbfallback.output import unfenced
+from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.decisions import Question, open_questions
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
 from nbfallback.store.records import Status
+from nbfallback.text import clip, first_few, signature
+from nbfallback.values import Answer, is_partial
 
 EARLY_ENDINGS = {
     "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
@@ -17,40 +21,63 @@ EARLY_ENDINGS = {
 }
 
 
+PARTIAL_PROMPT = "Partial data: the prompt holds only a part of a value, so a change in the rest goes unnoticed."
+_NOT_ASKED_AGAIN = "This run has written, so it was not asked again. A new sample asks afresh, and can write again."
+
+
+class ReboundWrite(NamedTuple):
+    """A write that was made while its tool was bound to something other than it is now."""
+
+    tool: str
+    name: str
+    then: str
+    now: str
+
+    def __str__(self) -> str:
+        if "#" in self.then + self.now:  # Only digests of the values were kept.
+            return f"{self.tool} wrote to its old target, with another {self.name} than it has now"
+        return f"{self.tool} wrote to its old target, with {self.name}={self.then}, and now has {self.name}={self.now}"
+
+
 class ReplayInfo(NamedTuple):
     """How this process came by the run. None of it is in the journal."""
 
     replayed: bool = False
-    stale: tuple[Call, ...] = ()
+    stale_reads: tuple[Call, ...] = ()
+    unchecked_reads: tuple[Call, ...] = ()
+    """Those that need an approval which was not given in this journal."""
+    rebound_writes: tuple[ReboundWrite, ...] = ()
+    superseded_tools: frozenset[str] = frozenset()
+    """Those that have since succeeded in a follow-up or a fork, so that their failures here are over."""
     earlier_attempts: tuple[Attempt, ...] = ()
     notice: str | None = None
 
 
-class RunView:
-    def __init__(self, recorder: RunRecorder, visit: ReplayInfo, output: Output | None = None) -> None:
-        self._recorder, self._visit, self._output = recorder, visit, output
+class RunView(Answer):
+    def __init__(self, recorder: RunRecorder, config: AgentConfig | None, info: ReplayInfo | None = None) -> None:
+        self.recorder, self.config, self.info = recorder, config, info or ReplayInfo()
 
     @property
     def state(self) -> State:
-        return self._recorder.state
+        return self.recorder.state
 
     @property
     def id(self) -> str:
-        return self._recorder.id
+        return self.recorder.id
 
     @property
     def status(self) -> Status:
         """`done`, `paused`, `failed`, `interrupted` or `running`."""
-        return self._recorder.status
+        return self.recorder.status
 
     @property
     def error(self) -> str | None:
-        return self._recorder.error
+        return self.recorder.error
 
     @property
     def notice(self) -> str | None:
         """What to do next, after a decision that could not be acted on here."""
-        return self._visit.notice
+        return self.info.notice
 
     @property
     def prompt(self) -> str:
@@ -72,13 +99,12 @@ class RunView:
         text = self.text
         if not self.state.request.output:
             return text
+        output = self.config.output if self.config else None
         try:
-            return self._output.parse(text) if self._output else json.loads(unfenced(text))
+            return output.parse(text) if output else json.loads(unfenced(text))
         except ValueError as error:
-            why = (
-                EARLY_ENDINGS.get(self.finish_reason or "")
-                or f"It no longer fits: {self._output and self._output.complaint(text)}."
-            )
+            complaint = output.complaint(text) if output else error
+            why = EARLY_ENDINGS.get(self.finish_reason or "", f"It no longer fits: {complaint}.")
             failure = ModelError(why, kind="invalid_output", model=self.model, partial_text=text)
             failure.advice = "`run.text` has the answer as it is, and another `sample` asks afresh."
             raise failure from error
@@ -96,16 +122,16 @@ class RunView:
     @property
     def replayed(self) -> bool:
         """The answer came from the journal, with no request."""
-        return self._visit.replayed
+        return self.info.replayed
 
     @property
     def stale(self) -> bool:
-        """A `read` now gives another result, but the run has written, so it was not asked again."""
-        return bool(self._visit.stale)
+        """Its data or a tool's target has changed, but the run has written, so it was not asked again."""
+        return bool(self.info.stale_reads or self.info.rebound_writes)
 
     @property
     def stale_reads(self) -> tuple[Call, ...]:
-        return self._visit.stale
+        return self.info.stale_reads
 
     @property
     def simulated(self) -> bool:
@@ -118,7 +144,7 @@ class RunView:
     @property
     def cost(self) -> float | None:
         """US dollars that this run has cost, once, whether or not it was just replayed. None if unknown."""
-        return self.state.cost
+        return self.state.cost.value
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -128,7 +154,7 @@ class RunView:
     @property
     def earlier_attempts(self) -> tuple[Attempt, ...]:
         """The failures at which the run had stopped, when this process took it up again."""
-        return self._visit.earlier_attempts
+        return self.info.earlier_attempts
 
     @property
     def steps(self) -> list[Step]:
@@ -143,11 +169,62 @@ class RunView:
         """The calls that wait for a decision. A `write` that is running right now is not in doubt."""
         return [] if self.status == "running" else open_questions(self.state)
 
+    @property
+    def failed_calls(self) -> list[Call]:
+        """The calls with effects that raised `ToolError`, and so did nothing. Running it again tries them again."""
+        return [call for call in self.state.failed_calls if call.name not in self.info.superseded_tools]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the model saw only a part of a value in the prompt, or of a tool's result."""
+        return is_partial(self.prompt) or bool(self._partial_results())
+
+    def _partial_results(self) -> list[Call]:
+        return [call for call in self.state.calls if call.result and is_partial(call.result.content)]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The reasons not to take the answer at face value, each in a sentence or two."""
+        warnings = []
+        for call in self.failed_calls if self.status == "done" else ():
+            error = clip(call.result.content, 300) if call.result else ""
+            warnings.append(f"{call.name} failed, and did nothing: {error}\nRunning it again tries the call again.")
+        changes = [str(write) for write in self.info.rebound_writes]
+        if self.stale_reads:
+            changes.insert(0, f"{describe_calls(self.stale_reads)} now gives another result")
+        warnings += [f"Stale: {change}. {_NOT_ASKED_AGAIN}" for change in changes]
+        if self.info.unchecked_reads:
+            names = describe_calls(self.info.unchecked_reads)
+            warnings.append(f"Not rechecked: {names} was not approved here, so its data may have changed.")
+        if is_partial(self.prompt):
+            warnings.append(PARTIAL_PROMPT)
+        if cut := self._partial_results():
+            warnings.append(
+                f"Partial data: the result of {describe_calls(cut)} was cut, so a change in the rest goes unnoticed."
+            )
+        return list(dict.fromkeys(warnings))
+
     def __str__(self) -> str:
         return self.text if self.status == "done" else repr(self)
 
     def __repr__(self) -> str:
-        marks = [self.status, *["replayed"] * self.replayed, *["stale"] * self.stale]
-        marks += ["simulated"] * self.simulated
-        detail = f": {self.text!r:.80}" if self.status == "done" else f". {self.notice}" if self.notice else ""
-        return f"<Run {self.id} {', '.join(marks)}{f' by {self.model}' if self.model else ''}{detail}>"
+        applies = {
+            self.status: True,
+            "replayed": self.replayed,
+            "stale": self.stale,
+            "a write failed": bool(self.failed_calls),
+            "partial data": self.is_partial,
+            "simulated": self.simulated,
+        }
+        text = f"Run {self.id} {', '.join(mark for mark, shown in applies.items() if shown)}"
+        if self.model:
+            text += f" by {self.model}"
+        if self.status == "done":
+            text += f": {clip(repr(self.text), 80)}"
+        elif self.notice:
+            text += f". {self.notice}"
+        return f"<{text}>"
+
+
+def describe_calls(calls: Iterable[Call]) -> str:
+    return first_few([signature(call.name, call.arguments, 60) for call in calls])

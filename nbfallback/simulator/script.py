@@ -41,7 +41,8 @@ _MAX_PARALLEL_CALLS = 4
 
 def call(tool: str | Callable[..., Any], /, **arguments: Any) -> ToolCall:
     """A scripted call of a tool, given as its name or as the function."""
-    return ToolCall("", tool if isinstance(tool, str) else tool.__name__, _as_json(arguments))
+    name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
+    return ToolCall("", name, _as_json(arguments))
 
 
 def think(text: str, /) -> Reasoning:
@@ -207,7 +208,8 @@ def _fingerprint(value: object) -> Any:
             return _fingerprint(value.__func__)
         case partial():
             return _fingerprint((value.func, value.args, tuple(value.keywords.items())))
-    return type(value).__qualname__
+    # Run ids depend on this, so a function tool counts under the name that its class had in release 0.1.0.
+    return type(value).__qualname__.replace("FunctionTool", "Tool")
 
 
 def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:

@@ -1,1 +1,1 @@
-"""The journal: append-only records, a summary of each run, and who may write. It knows no provider."""
+"""How a journal is stored: append-only records, a summary of each run, and who may write. All SQL is here."""

@@ -6,111 +6,106 @@
 """
 
 import asyncio
-import os
-import socket
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import astuple, replace
 
 from nbfallback.errors import RunBusyError
 from nbfallback.store.driver import Connection
 from nbfallback.store.records import Header, Progress, Record
-from nbfallback.store.rows import Stored, insert_records, insert_run
-from nbfallback.store.store import Store, split_owner
+from nbfallback.store.store import ClaimState, HeldClaim, Store, insert_records, insert_run
 
 T = TypeVar("T")
+# An unchanged `claim_until` shows that an owner who was judged by the clock has sent no heartbeat since.
+_TAKE = """UPDATE runs SET epoch = epoch + 1, owner = ?, claim_until = ?, last_heard = ?
+    WHERE run_id = ? AND epoch = ? AND seq = ? AND (owner IS NULL OR claim_until = ?)"""
 _MINE = "run_id = ? AND epoch = ? AND owner = ?"
 _ADVANCE = f"""UPDATE runs SET {", ".join(f"{name} = ?" for name in Progress.__struct_fields__)}, owner = ?
     WHERE {_MINE} AND seq = ?"""
 
 
-def busy(stored: Stored) -> RunBusyError:
-    host, pid, _ = split_owner(stored.owner or "::")
-    here = (host, pid) == (socket.gethostname(), str(os.getpid()))
-    who = "this very process, as by a background cell (`%agent stop`)" if here else f"process {pid} on {host}"
-    return RunBusyError(
-        f"Run {stored.header.run_id!r} is being worked on by {who}. Wait for it or stop it, then run again."
-    )
+class Change(NamedTuple):
+    """New records, and the run's summary once they are added."""
+
+    records: Sequence[Record]
+    progress: Progress
 
 
 class Claim:
-    def __init__(self, store: Store, header: Header, seen: Stored | None, ttl: float) -> None:
-        self._store, self._header, self._seen, self._ttl = store, header, seen, ttl
-        self._mine = header.run_id, (seen.epoch if seen else 0) + 1, store.owner
-        self._taken = False
+    def __init__(self, store: Store, header: Header, seen: ClaimState | None) -> None:
+        """`seen` is the claim as it was when the run was read, or None for a run that is not stored yet."""
+        self._store, self._header, self._run_id = store, header, header.run_id
+        self._is_new = seen is None
+        self._seen = seen or ClaimState(header.run_id, epoch=0, seq=0, owner=None, claim_until=None, last_heard=0)
+        self._owner = str(store.owner)
+        self._mine = header.run_id, self._seen.epoch + 1, self._owner
+        self._is_taken = False
 
-    def take(self, records: Sequence[Record], progress: Progress) -> "asyncio.Future[bool]":
+    def take(self, change: Change, ttl: float, holder: Any) -> "asyncio.Future[bool]":
         """Claim the run, creating it if it is new, and append. False if it has changed since it was seen."""
         store, seen = self._store, self._seen
-        run_id, epoch, owner = self._mine
 
         def write(db: Connection) -> bool:
-            self._forget()  # in case its transaction is being tried again
-            if run_id in store.held:
+            self._forget(None)  # The transaction may be on its second try.
+            if self._run_id in store.held:
                 return False
-            if seen is None and not insert_run(db, self._header, replace(progress, seq=0)):
+            if self._is_new and not insert_run(db, self._header, replace(change.progress, seq=0)):
                 return False
-            # An unchanged `claim_until` shows that an owner who was judged by the clock has not beaten since.
+            now = db.now()
             if not db.execute(
-                f"""UPDATE runs SET epoch = ?, owner = ?, claim_until = {store.driver.now} + ?
-                WHERE run_id = ? AND epoch = ? AND seq = ? AND (owner IS NULL OR claim_until = ?)""",
-                (
-                    epoch,
-                    owner,
-                    self._ttl,
-                    run_id,
-                    epoch - 1,
-                    progress.seq - len(records),
-                    seen and seen.claim_until,
-                ),
+                _TAKE, (self._owner, now + ttl, now, seen.run_id, seen.epoch, seen.seq, seen.claim_until)
             ):
                 return False
-            self._taken, store.held[run_id] = True, self._ttl
-            return self._append(db, records, progress, owner) is None
+            released: Future[BaseException | None] = Future()
+            released.set_running_or_notify_cancel()  # Now a waiter that gives up can't cancel it for the others.
+            store.held[self._run_id] = HeldClaim(ttl, holder, released)
+            self._is_taken = True
+            return self._append(db, change, self._owner) is None
 
-        return store.writer.submit(run_id, write)
+        return store.writer.submit(self._run_id, write)
 
-    def append(
-        self,
-        records: Sequence[Record],
-        progress: Progress,
-        unless: Callable[[Connection], T | None] | None = None,
+    def append(self, change: Change) -> "asyncio.Future[None]":
+        return self._store.writer.submit(self._run_id, lambda db: self._append(db, change, self._owner))
+
+    def append_unless(
+        self, always: Change, find: Callable[[Connection], T | None], otherwise: Change
     ) -> "asyncio.Future[T | None]":
-        """Append atomically. If `unless` finds something, that is the result, and nothing is appended."""
+        """In one transaction: append `always`, and then `otherwise` unless `find` finds something, the result."""
 
         def write(db: Connection) -> T | RunBusyError | None:
-            found = unless(db) if unless else None
-            return self._append(db, records, progress, self._store.owner) if found is None else found
+            if refusal := self._append(db, always, self._owner):
+                return refusal
+            found = find(db)
+            return self._append(db, otherwise, self._owner) if found is None else found
 
-        return self._store.writer.submit(self._header.run_id, write)
+        return self._store.writer.submit(self._run_id, write)
 
-    def release(self, records: Sequence[Record], progress: Progress) -> "asyncio.Future[None]":
+    def release(self, change: Change, error: BaseException | None) -> "asyncio.Future[None]":
         """Append the last records and let go, in one commit. Harmless if the claim was never taken."""
 
         def write(db: Connection) -> RunBusyError | None:
-            refusal = self._append(db, records, progress, None) if self._taken else None
-            if refusal:  # an earlier write failed, or the run is another's and this changes nothing
+            refusal = self._append(db, change, owner=None) if self._is_taken else None
+            if refusal:  # An earlier write failed. If instead the run is another's, this changes nothing.
                 sql = f"UPDATE runs SET owner = NULL, status = 'failed', error = ? WHERE {_MINE}"
-                db.execute(sql, (progress.error, *self._mine))
+                db.execute(sql, (change.progress.error, *self._mine))
             return refusal
 
-        return self._store.writer.submit(self._header.run_id, write, then=self._forget)
+        return self._store.writer.submit(self._run_id, write, then=lambda: self._forget(error))
 
-    def _forget(self) -> None:
-        if self._taken:
-            self._taken = False
-            del self._store.held[self._header.run_id]
+    def _forget(self, error: BaseException | None) -> None:
+        if self._is_taken:
+            self._is_taken = False
+            self._store.held.pop(self._run_id).released.set_result(error)
 
-    def _append(
-        self, db: Connection, records: Sequence[Record], progress: Progress, owner: str | None
-    ) -> RunBusyError | None:
-        run_id = self._header.run_id
-        self._store.driver.announce(self._store.token)  # the connection may be a new one
-        if not db.execute(_ADVANCE, (*astuple(progress), owner, *self._mine, progress.seq - len(records))):
+    def _append(self, db: Connection, change: Change, owner: str | None) -> RunBusyError | None:
+        self._store.driver.announce(self._store.owner.token)  # The connection may be a new one.
+        seq_before = change.progress.seq - len(change.records)
+        if not db.execute(_ADVANCE, (*astuple(change.progress), owner, *self._mine, seq_before)):
             return RunBusyError(
-                f"Run {run_id!r} was taken over or deleted by another worker, so this one's late write was "
+                f"Run {self._run_id!r} was taken over or deleted by another worker, so this one's late write was "
                 "rejected. Run it again to see where it stands."
             )
-        insert_records(db, run_id, records)
+        insert_records(db, self._run_id, change.records)
         return None

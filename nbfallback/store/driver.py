@@ -5,7 +5,7 @@ A driver raises `JournalError`, naming the cause, in place of its database's err
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbfallback.errors import JournalError
 
@@ -17,7 +17,25 @@ class DeadlockError(JournalError):
     """The database undid the transaction to let another through. It can be tried again."""
 
 
+class Owner(NamedTuple):
+    """A process that works on runs. It holds a lock named by its token for as long as it lives."""
+
+    host: str
+    pid: int
+    token: str
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid}:{self.token}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Owner":
+        host, pid, token = text.rsplit(":", 2)
+        return cls(host, int(pid), token)
+
+
 class Connection(Protocol):
+    """A connection that is inside a transaction."""
+
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
@@ -28,25 +46,18 @@ class Connection(Protocol):
     def untrusted_query(self, sql: str, parameters: Sequence[Any]) -> tuple[list[str], list[Row]]:
         """A user's own SQL, which can't change anything. Returns column names and rows."""
 
-    def transaction(self) -> AbstractContextManager[None]:
-        """For writing. It is durable once it ends."""
-
-    def snapshot(self) -> AbstractContextManager[None]:
-        """For several reads that must agree."""
-
     def lock(self, name: str) -> None:
         """Keep out other transactions that lock `name`, until this one ends."""
 
-    def tables(self) -> list[str]: ...
+    def now(self) -> float:
+        """The time by which claims expire, in seconds since 1970."""
 
-    def close(self) -> None: ...
+    def tables(self) -> list[str]: ...
 
 
 class Driver(Protocol):
     name: str
     """Where the journal is, with no password."""
-    now: str
-    """SQL for the clock that claims are timed by, in seconds since 1970."""
 
     def exists(self) -> bool: ...
 
@@ -54,20 +65,21 @@ class Driver(Protocol):
         """False once the database that was opened has been deleted or replaced."""
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """Lend a connection to the calling thread. A journal that does not exist yet reads as empty."""
+        """A transaction whose reads all agree. A journal that does not exist yet reads as empty."""
 
     def writing(self) -> AbstractContextManager[Connection]:
-        """The one connection that writes, to one thread at a time. It creates the journal if need be."""
+        """A transaction that is durable once it ends. It creates the journal if need be."""
 
     def announce(self, token: str) -> None:
-        """Hold `token`'s liveness lock until this process ends. Called while writing; harmless to repeat."""
+        """Hold the lock that shows this process to be alive. Call it while writing; it is harmless to repeat."""
 
-    def is_alive(self, token: str, same_host: bool) -> bool | None:
-        """Whether the process behind `token` lives. None leaves it to the claim's time to live."""
+    def is_alive(self, token: str, same_host: bool, last_heard: float) -> bool | None:
+        """Whether the process behind `token` lives. None means that only its heartbeat can tell."""
 
     def size(self) -> int: ...
 
     def compact(self) -> None:
         """Give the space of deleted runs back."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of connections and locks. They are made again when needed."""

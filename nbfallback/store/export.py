@@ -7,7 +7,6 @@ were joined end to end are an export too. Importing runs no code and changes no 
 import os
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -29,10 +28,11 @@ from nbfallback.store.records import (
     RequestEntry,
     ResponseEntry,
     digest,
+    prompt_key,
 )
-from nbfallback.store.rows import insert_records, insert_run, read_run
 from nbfallback.store.schema import FORMAT
-from nbfallback.store.store import Store
+from nbfallback.store.store import Store, insert_records, insert_run, read_run
+from nbfallback.store.writes import note_unknown_cell
 from nbfallback.text import nearest_file
 
 LONGEST_LINE = 256 * 2**20
@@ -65,6 +65,8 @@ class Imported(NamedTuple):
 def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
     target = Path(os.path.realpath(path))
     encode = msgspec.json.Encoder().encode_lines
+    with store.driver.reading() as db:
+        chosen = _with_what_they_need(db, run_ids)
     try:
         if path.name == "-" or str(target) == store.driver.name or not _may_replace(target):
             raise UsageError(f"{path} is no place for an export: it holds something else. Name a new .jsonl file.")
@@ -72,13 +74,10 @@ def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
             draft = Path(folder, "runs.jsonl")
             draft.touch(0o600)
-            with draft.open("wb") as file, store.driver.reading() as db, db.snapshot():
-                chosen = _with_what_they_need(db, run_ids)
+            with draft.open("wb") as file:
                 file.write(encode([_Opening(FORMAT, len(chosen))]))
-                for run in filter(None, map(partial(read_run, db), chosen)):
-                    status = "interrupted" if run.progress.status == "running" else run.progress.status
-                    summary = _RunLine(run.header, replace(run.progress, status=status))
-                    file.write(encode([summary, *run.records]))
+                for run_id in chosen:
+                    file.write(encode(_lines_of(store, run_id)))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
@@ -88,8 +87,18 @@ def export_runs(store: Store, path: Path, run_ids: list[str] | None) -> int:
     return len(chosen)
 
 
+def _lines_of(store: Store, run_id: str) -> list[_Line]:
+    """Each run is read in a transaction of its own, so that a long export holds up no worker."""
+    run = store.load(run_id)
+    if run is None:
+        raise JournalError(f"Run {run_id!r} was deleted during the export, so nothing was exported. Try again.")
+    status = "interrupted" if run.progress.status == "running" else run.progress.status
+    # Whether a run was imported is a fact about one journal, so an export leaves it out.
+    return [_RunLine(replace(run.header, imported=0), replace(run.progress, status=status)), *run.records]
+
+
 def _may_replace(target: Path) -> bool:
-    """Only nothing, or an earlier export. A database is not even opened, as that would drop our locks on it."""
+    """An export may take the place of an empty file or an earlier export, and of nothing else."""
     if not target.exists() or (target.is_file() and not target.stat().st_size):
         return True
     if not (target.is_file() and "json" in target.suffix.lower()):
@@ -119,7 +128,7 @@ def import_runs(store: Store, path: Path) -> Imported:
         with path.open(encoding="utf-8-sig") as file:
             reader = _Reader(file, path)
             count = reader.opening(required=True)  # first, so that the wrong file creates no journal
-            with store.driver.writing() as db, db.transaction():
+            with store.driver.writing() as db:
                 db.lock("import")
                 while count is not None:
                     _import_one_export(db, reader, count, report)
@@ -131,22 +140,21 @@ def import_runs(store: Store, path: Path) -> Imported:
 
 
 def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Imported) -> None:
-    ids: dict[str | None, str] = {}
+    local_ids: dict[str | None, str] = {}
+    prompt_keys: dict[str | None, str] = {}
     added = []
     for _ in range(count):
         header, progress, records = reader.run()
-        for run_id in (header.run_id, f"{header.run_id}~{digest(records)[:8]}"):
-            local = read_run(db, run_id)
-            if local is None or local.records == records:
-                break
-        else:
-            raise reader.refusal(f"both {header.run_id!r} and {run_id!r} are here with other records")
-        ids[header.run_id] = run_id
-        if local:
+        request = records[0].entry
+        assert isinstance(request, RequestEntry)
+        key = prompt_keys[header.run_id] = prompt_key(request, prompt_keys.get(header.parent, ""))
+        run_id, is_here = _place(db, reader, header.run_id, records)
+        local_ids[header.run_id] = run_id
+        if is_here:
             report.unchanged.append(run_id)
             continue
         try:
-            insert_run(db, replace(header, run_id=run_id), progress)
+            insert_run(db, replace(header, run_id=run_id, prompt_key=key, imported=len(records)), progress)
             insert_records(db, run_id, records)
         except OverflowError:
             raise reader.refusal("this run holds a number that is too large") from None
@@ -155,16 +163,33 @@ def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Im
         if run_id != header.run_id:
             report.renamed[run_id] = header.run_id
     for header, progress in added:
-        if header.parent and header.parent not in ids:
+        if header.parent and header.parent not in local_ids:
             raise reader.refusal(f"run {header.run_id!r} follows up {header.parent!r}, which is not in the export")
-        links = [header.line, header.parent, header.origin]
-        moved = [ids.get(link, link) for link in links]
-        if progress.wrote and not header.named:  # the local cell is the same request, and must not write again
-            moved[0] = header.line
-        if moved != links:
-            db.execute(
-                "UPDATE runs SET line = ?, parent = ?, origin = ? WHERE run_id = ?", (*moved, ids[header.run_id])
-            )
+        _link(db, header, bool(progress.wrote), local_ids)
+
+
+def _place(db: Connection, reader: "_Reader", run_id: str, records: list[Record]) -> tuple[str, bool]:
+    """The id that the run has in this journal, and whether it is here already."""
+    derived_id = f"{run_id}~{digest(records)[:8]}"
+    for candidate in (run_id, derived_id):
+        local = read_run(db, candidate)
+        if local is None or local.records == records:
+            return candidate, local is not None
+    raise reader.refusal(f"both {run_id!r} and {derived_id!r} are here with other records")
+
+
+def _link(db: Connection, header: Header, wrote: bool, local_ids: dict[str | None, str]) -> None:
+    """Point a run that was added at its relatives, which may be here under derived ids."""
+    # A run that wrote stays in the local run's line, so that the local cell shows it and does not write again.
+    line = header.line if wrote and not header.named else local_ids.get(header.line, header.line)
+    parent = local_ids.get(header.parent, header.parent)
+    origin = local_ids.get(header.origin, header.origin)
+    db.execute(
+        "UPDATE runs SET line = ?, parent = ?, origin = ? WHERE run_id = ?",
+        (line, parent, origin, local_ids[header.run_id]),
+    )
+    if wrote:
+        note_unknown_cell(db, line)
 
 
 class _Reader:
@@ -227,12 +252,9 @@ class _Reader:
 def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     """Whether the entry can come next, given how many calls each answered step asked for."""
     if seq == 1 or isinstance(entry, RequestEntry):
-        return (
-            seq == 1
-            and isinstance(entry, RequestEntry)
-            and _holds(entry.prompt, Text | Image)
-            and bool(entry.prompt.text)
-        )
+        if not (seq == 1 and isinstance(entry, RequestEntry)):
+            return False
+        return _holds(entry.prompt, Text | Image) and bool(entry.prompt.text)
     if isinstance(entry, ResponseEntry) and not _holds(entry.message, Text | Reasoning | ToolCall):
         return False
     if isinstance(entry, CallEntry):

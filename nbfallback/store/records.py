@@ -4,15 +4,22 @@ A record's entry is the whole truth. Its columns are derived from the entry, for
 """
 
 import hashlib
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from nbfallback.messages import Attempt, FinishReason, Message, OutputSpec, Seconds, ToolSpec, Value
+from nbfallback.messages import Attempt, FinishReason, Image, Message, OutputSpec, Seconds, ToolSpec, Value
 
 Effect = Literal["read", "idempotent", "write"]
 Status = Literal["running", "done", "paused", "failed", "interrupted"]
 Reason = Literal["approval", "repeat", "doubt"]
+RepeatCause = Literal[
+    "arguments",  # another run made the very same call
+    "prompt",  # another run of the same prompt wrote: a sample, a fork, or one on other models
+    "cell",  # this cell wrote when it was run before
+    "unknown cell",  # the tool wrote for a cell that can't be identified, and so may be this one
+]
 Decision = Literal["approve", "deny", "retry", "resolve", "reuse"]
 Outcome = Literal[
     "ok",
@@ -47,15 +54,23 @@ class RequestEntry(Value, frozen=True, gc=False, tag="request"):
 class OriginEntry(Value, frozen=True, gc=False, tag="origin"):
     """The records before this one were copied from the run in the summary's `origin`."""
 
-    reason: Literal["branch", "fork"]
+    reason: Literal["branch", "retry", "fork"]
     step: int
     tool: str | None = None
-    """The `read` tool whose result had changed."""
+    """The `read` tool whose result had changed, or the tool that is tried again."""
+    idempotency_keys: dict[int, str] = msgspec.field(default_factory=dict)
+    """By position, the keys of the calls that are tried again."""
 
 
 class PinEntry(Value, frozen=True, gc=False, tag="pin"):
     model: str
     reason: Literal["won", "repinned", "inherited"] = "won"
+    via: tuple[str, ...] = ()
+    """The labels of the wrappers, if any, through which the model was reached."""
+
+    @property
+    def route(self) -> tuple[str, ...]:
+        return *self.via, self.model
 
 
 class AttemptEntry(Value, frozen=True, gc=False, tag="attempt"):
@@ -87,10 +102,12 @@ class IntentEntry(CallEntry, frozen=True, tag="intent"):
     effect: Effect
     idempotency_key: str | None = None
     fingerprint: str | None = None
-    """Of a `write`'s tool and arguments, to find the same call in other runs."""
+    """A digest of the tool and its arguments, to find the same call in other runs. Only guarded calls have one."""
+    bindings: dict[str, str] = msgspec.field(default_factory=dict)
+    """What the tool was bound to, such as a `partial`'s arguments. See `Tool.bindings`."""
 
 
-class FaultEntry(CallEntry, frozen=True, tag="fault"):
+class RaisedEntry(CallEntry, frozen=True, tag="fault"):
     """The tool raised after its intent, so its effect may or may not have happened."""
 
     error: str
@@ -101,6 +118,9 @@ class QuestionEntry(CallEntry, frozen=True, tag="question"):
     earlier_run: str | None = None
     earlier_at: Seconds | None = None
     earlier_result: str | None = None
+    earlier_tool: str | None = None
+    earlier_arguments: str | None = None
+    cause: RepeatCause | Literal["import"] | None = None
 
 
 class DecisionEntry(CallEntry, frozen=True, tag="decision"):
@@ -114,6 +134,7 @@ class ResultEntry(CallEntry, frozen=True, tag="result"):
     outcome: Outcome = "ok"
     effect: Effect | None = None
     seconds: Seconds | None = None
+    images: tuple[Image, ...] = ()
 
 
 Entry = (
@@ -124,7 +145,7 @@ Entry = (
     | ResponseEntry
     | RepairEntry
     | IntentEntry
-    | FaultEntry
+    | RaisedEntry
     | QuestionEntry
     | DecisionEntry
     | ResultEntry
@@ -144,7 +165,7 @@ class Header(msgspec.Struct, frozen=True):
 
     run_id: str
     line: str
-    """The run that this one branched from by itself, however indirectly; else its own id."""
+    """The id of the first run of this request. Its branches share it; a fork starts a line of its own."""
     created_at: Seconds
     prompt: str
     named: int = 0
@@ -152,6 +173,10 @@ class Header(msgspec.Struct, frozen=True):
     parent: str | None = None
     origin: str | None = None
     batch: str | None = None
+    prompt_key: str = ""
+    """Equal for runs that were asked the same, whatever their models, tools and sample."""
+    imported: int = 0
+    """How many of its first records came from an export. The decisions among them were made elsewhere."""
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -191,29 +216,41 @@ class Columns(NamedTuple):
 def columns_of(entry: Entry) -> Columns:
     kind = kind_of(entry)
     match entry:
-        case AttemptEntry(step, a):
-            tokens: tuple[int | None, int | None] = (
-                (a.usage.input_tokens, a.usage.output_tokens) if a.usage else (None, None)
+        case AttemptEntry(step, attempt):
+            return Columns(
+                kind,
+                step,
+                name=attempt.model,
+                outcome=attempt.outcome,
+                http_status=attempt.http_status,
+                seconds=attempt.seconds,
+                first_output=attempt.first_output,
+                input_tokens=attempt.usage.input_tokens if attempt.usage else None,
+                output_tokens=attempt.usage.output_tokens if attempt.usage else None,
+                cost=attempt.cost,
             )
-            timing = a.http_status, a.seconds, a.first_output
-            return Columns(kind, step, None, a.model, a.outcome, None, None, *timing, *tokens, a.cost)
+        case CallEntry():
+            return _call_columns(entry)
         case ResponseEntry(step, model):
-            return Columns(kind, step, None, model, entry.finish_reason)
-        case ResultEntry(step, position, name):
-            return Columns(kind, step, position, name, entry.outcome, entry.effect, seconds=entry.seconds)
-        case IntentEntry(step, position, name):
-            return Columns(kind, step, position, name, "begun", entry.effect, entry.fingerprint)
-        case FaultEntry(step, position, name):
-            return Columns(kind, step, position, name, "raised")
-        case QuestionEntry(step, position, name):
-            return Columns(kind, step, position, name, "waiting")
-        case DecisionEntry(step, position, name):
-            return Columns(kind, step, position, name, entry.decision)
+            return Columns(kind, step, name=model, outcome=entry.finish_reason)
         case PinEntry(model, reason):
             return Columns(kind, name=model, outcome=reason)
-        case RepairEntry(step) | OriginEntry(_, step):
-            return Columns(kind, step)
+        case RepairEntry() | OriginEntry():
+            return Columns(kind, entry.step)
     return Columns(kind)
+
+
+def _call_columns(entry: Entry) -> Columns:
+    assert isinstance(entry, CallEntry)
+    call = partial(Columns, kind_of(entry), entry.step, entry.position, entry.name)
+    match entry:
+        case ResultEntry():
+            return call(outcome=entry.outcome, effect=entry.effect, seconds=entry.seconds)
+        case IntentEntry():
+            return call(outcome="begun", effect=entry.effect, fingerprint=entry.fingerprint)
+        case DecisionEntry():
+            return call(outcome=entry.decision)
+    return call(outcome="raised" if isinstance(entry, RaisedEntry) else "waiting")
 
 
 def kind_of(entry: Entry) -> str:
@@ -237,3 +274,7 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 def digest(*values: Any) -> str:
     """16 hex digits of the SHA-256 of canonical JSON. Run ids are made of these, so it can never change."""
     return hashlib.sha256(_canonical(values)).hexdigest()[:16]
+
+
+def prompt_key(request: RequestEntry, parents_key: str = "") -> str:
+    return digest(request.prompt.parts, request.system, parents_key)

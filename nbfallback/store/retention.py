@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nbfallback.errors import JournalError, RunBusyError, UsageError
 from nbfallback.store.driver import Connection
-from nbfallback.store.store import Store
+from nbfallback.store.store import Store, read_claims
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -24,13 +24,12 @@ class _Run(NamedTuple):
     updated_at: float
     wrote: int
     epoch: int
-    owner: str | None
-    claim_until: float | None
 
     @property
     def needs(self) -> list[str]:
         """A fork has its own copy of everything. A branch is found only through the run that it came from."""
-        return [run_id for run_id in (self.parent, self.line != self.run_id and self.origin) if run_id]
+        source = self.origin if self.line != self.run_id else None
+        return [run_id for run_id in (self.parent, source) if run_id]
 
     @property
     def is_waiting(self) -> bool:
@@ -38,16 +37,17 @@ class _Run(NamedTuple):
         return self.status == "paused" or (self.status != "done" and bool(self.wrote))
 
 
-def _survey(store: Store, db: Connection) -> tuple[list[_Run], set[str]]:
+def _read_runs(store: Store, db: Connection) -> tuple[list[_Run], set[str]]:
     runs = [_Run(*row) for row in db.query(f"SELECT {', '.join(_Run._fields)} FROM runs ORDER BY created_at")]
-    return runs, store.live_runs((run.run_id, run.owner, run.claim_until) for run in runs if run.owner)
+    return runs, store.live_runs(read_claims(db))
 
 
-def _reach(start: Iterable[str], links: Mapping[str, list[str]]) -> set[str]:
+def _reachable(start: Iterable[str], links: Mapping[str, list[str]]) -> set[str]:
     reached: set[str] = set()
     frontier = list(start)
     while frontier:
-        if (run_id := frontier.pop()) not in reached:
+        run_id = frontier.pop()
+        if run_id not in reached:
             reached.add(run_id)
             frontier += links.get(run_id, [])
     return reached
@@ -58,43 +58,49 @@ def _delete(db: Connection, runs: list[_Run]) -> list[str]:
         if not db.execute("DELETE FROM runs WHERE run_id = ? AND epoch = ?", (run.run_id, run.epoch)):
             raise RunBusyError(f"Run {run.run_id!r} has just been taken up, so nothing was deleted. Try again.")
     db.execute_many("DELETE FROM records WHERE run_id = ?", [(run.run_id,) for run in runs])
+    db.execute_many("DELETE FROM cells WHERE line = ?", [(run.run_id,) for run in runs])
     return [run.run_id for run in runs]
 
 
 def delete_runs(store: Store, run_ids: list[str], force: bool) -> list[str]:
     if not run_ids:
         return []
-    with store.driver.writing() as db, db.transaction():
-        runs, live = _survey(store, db)
+    with store.driver.writing() as db:
+        runs, live = _read_runs(store, db)
         needed_by = defaultdict(list)
         for run in runs:
             for needed in run.needs:
                 needed_by[needed].append(run.run_id)
-        doomed_ids = _reach(run_ids, needed_by)
+        doomed_ids = _reachable(run_ids, needed_by)
         doomed = [run for run in runs if run.run_id in doomed_ids]
-        for run in () if force else doomed:
-            if run.run_id in live:
-                raise RunBusyError(f"Run {run.run_id!r} is live, so nothing was deleted. Stop it, or force it.")
-            if run.is_waiting:
-                raise UsageError(
-                    f"Run {run.run_id!r} is paused or stopped after a write, so nothing was deleted. "
-                    "Finish it, or force it."
-                )
+        if not force:
+            _require_settled(doomed, live)
         return _delete(db, doomed)
+
+
+def _require_settled(runs: list[_Run], live: set[str]) -> None:
+    for run in runs:
+        if run.run_id in live:
+            raise RunBusyError(f"Run {run.run_id!r} is live, so nothing was deleted. Stop it, or force it.")
+        if run.is_waiting:
+            raise UsageError(
+                f"Run {run.run_id!r} is paused or stopped after a write, so nothing was deleted. "
+                "Finish it, or force it."
+            )
 
 
 def prune_runs(store: Store, older_than: timedelta | str, include_writes: bool, dry_run: bool) -> list[str]:
     cutoff = time.time() - _age(older_than).total_seconds()
     if not store.driver.exists():
         return []
-    with store.driver.writing() as db, db.transaction():
-        runs, live = _survey(store, db)
+    with store.driver.writing() as db:
+        runs, live = _read_runs(store, db)
         wanted = (
             run.run_id
             for run in runs
             if run.updated_at > cutoff or run.run_id in live or run.is_waiting or (run.wrote and not include_writes)
         )
-        kept = _reach(wanted, {run.run_id: run.needs for run in runs})
+        kept = _reachable(wanted, {run.run_id: run.needs for run in runs})
         doomed = [run for run in runs if run.run_id not in kept]
         if dry_run:
             return [run.run_id for run in doomed]

@@ -1,12 +1,19 @@
 """The tables, in SQL that SQLite and PostgreSQL both read.
 
 A released migration is never edited: a change of format is a new item at the end of `MIGRATIONS`.
+Each of its steps is a statement, or a function for what SQL can't compute.
 """
+
+from collections.abc import Callable
+from contextlib import suppress
 
 from nbfallback.errors import JournalError
 from nbfallback.store.driver import Connection
+from nbfallback.store.records import RequestEntry, decode_entry, prompt_key
 
-_FORMAT_1 = [
+Migration = list[str | Callable[[Connection], None]]
+
+_FORMAT_1: Migration = [
     "CREATE TABLE nbfallback (format BIGINT NOT NULL)",
     "INSERT INTO nbfallback VALUES (0)",
     """CREATE TABLE runs (
@@ -77,7 +84,47 @@ _FORMAT_1 = [
             FROM records WHERE position IS NOT NULL
         ) AS history WHERE age = 1""",
 ]
-MIGRATIONS = [_FORMAT_1]
+
+
+def _fill_prompt_keys(db: Connection) -> None:
+    keys: dict[str | None, str] = {}
+    # Oldest first, so that a parent's key is known before its follow-up's is made.
+    for run_id, parent in db.query("SELECT run_id, parent FROM runs ORDER BY created_at"):
+        for (body,) in db.query("SELECT body FROM records WHERE run_id = ? AND key = 'request'", [run_id]):
+            with suppress(ValueError):  # A damaged run must not keep the others from opening.
+                request = decode_entry(body)
+                assert isinstance(request, RequestEntry)
+                keys[run_id] = prompt_key(request, keys.get(parent, ""))
+    db.execute_many("UPDATE runs SET prompt_key = ? WHERE run_id = ?", [(key, run_id) for run_id, key in keys.items()])
+
+
+_FORMAT_2: Migration = [
+    "ALTER TABLE runs ADD COLUMN prompt_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN imported BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN last_heard DOUBLE PRECISION NOT NULL DEFAULT 0",
+    _fill_prompt_keys,
+    "CREATE INDEX writers_by_prompt ON runs (prompt_key) WHERE wrote = 1",
+    "CREATE INDEX writers_by_line ON runs (line) WHERE wrote = 1",
+    # Which notebook cells have asked for a run that can write. `writes.py` explains the columns.
+    """CREATE TABLE cells (
+        line TEXT NOT NULL,
+        cell TEXT NOT NULL DEFAULT '',
+        has_id BIGINT NOT NULL DEFAULT 0,
+        source TEXT NOT NULL DEFAULT '',
+        kernel TEXT NOT NULL DEFAULT '',
+        execution TEXT NOT NULL DEFAULT '',
+        previous_execution TEXT NOT NULL DEFAULT '',
+        at DOUBLE PRECISION NOT NULL DEFAULT 0,
+        source_that_wrote TEXT,
+        was_asked BIGINT NOT NULL DEFAULT 0,
+        PRIMARY KEY (line, cell)
+    )""",
+    "CREATE INDEX cell_executions ON cells (cell, execution)",
+    "CREATE INDEX sources_that_wrote ON cells (source_that_wrote) WHERE source_that_wrote IS NOT NULL",
+    # Format 1 did not say where a run came from, so each of its writes belongs to an unknown cell.
+    "INSERT INTO cells (line) SELECT DISTINCT line FROM runs WHERE wrote = 1",
+]
+MIGRATIONS = [_FORMAT_1, _FORMAT_2]
 FORMAT = len(MIGRATIONS)
 
 
@@ -100,12 +147,12 @@ def stored_format(db: Connection, name: str) -> int:
 
 
 def migrate(db: Connection, name: str) -> None:
-    if stored_format(db, name) == FORMAT:
-        return
-    with db.transaction():
-        db.lock("schema")
-        # Read again: another process may have been first.
-        for statements in MIGRATIONS[stored_format(db, name) :]:
-            for statement in statements:
-                db.execute(statement)
-        db.execute("UPDATE nbfallback SET format = ?", (FORMAT,))
+    """Create the tables, or bring them to today's format, in the caller's transaction."""
+    db.lock("schema")
+    for migration in MIGRATIONS[stored_format(db, name) :]:
+        for step in migration:
+            if isinstance(step, str):
+                db.execute(step)
+            else:
+                step(db)
+    db.execute("UPDATE nbfallback SET format = ?", (FORMAT,))

@@ -1,4 +1,4 @@
-"""One open journal: reading runs, and knowing whose claims are alive. A process has one store a journal."""
+"""One open journal: its runs, and whose claims on them are alive. A process has one store for each journal."""
 
 import atexit
 import os
@@ -6,15 +6,19 @@ import re
 import socket
 import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
+from operator import itemgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from nbfallback.errors import UsageError
-from nbfallback.store.driver import Connection, Driver
-from nbfallback.store.files import DEFAULT_PATH
-from nbfallback.store.memory import MemoryDriver
-from nbfallback.store.rows import Stored, read_run
-from nbfallback.store.sqlite import FileDriver
+import msgspec
+from msgspec.structs import astuple
+
+from nbfallback.errors import JournalError, UsageError
+from nbfallback.store.driver import Connection, Driver, Owner
+from nbfallback.store.records import Columns, Header, Progress, Record, columns_of, decode_entry, encode_entry
+from nbfallback.store.sqlite import FileDriver, MemoryDriver
 from nbfallback.store.writer import Writer
 
 MEMORY = ":memory:"
@@ -22,74 +26,158 @@ POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 KEPT_OPEN = 4
 
 
+class ClaimState(NamedTuple):
+    """What a run's row says of who is working on it."""
+
+    run_id: str
+    epoch: int
+    """How many times the run has been claimed."""
+    seq: int
+    """How many records it has."""
+    owner: str | None
+    claim_until: float | None
+    last_heard: float
+
+
+class StoredRun(NamedTuple):
+    """A run as it was at one instant."""
+
+    header: Header
+    progress: Progress
+    claim: ClaimState
+    records: list[Record]
+
+
+class HeldClaim(NamedTuple):
+    """A claim that this process has."""
+
+    ttl: float
+    holder: Any
+    """Describes the task that is at work, for others that want the same run."""
+    released: Future[BaseException | None]
+    """Gives the error, if any, with which the work ended."""
+
+
 class Store:
     def __init__(self, address: str, driver: Driver) -> None:
         self.address, self.driver = address, driver
-        self.token = os.urandom(8).hex()
-        self._host = socket.gethostname()
-        self.owner = f"{self._host}:{os.getpid()}:{self.token}"
-        self.held: dict[str, float] = {}
-        """The runs that this process has claimed, and each claim's time to live."""
-        self.writer = Writer(driver, self._heartbeat, self._pulse)
+        self.owner = Owner(socket.gethostname(), os.getpid(), os.urandom(8).hex())
+        self.held: dict[str, HeldClaim] = {}
+        self.running_calls: set[str] = set()
+        """The idempotency keys of the calls that are running in this process. One may outlive its cancelled run."""
+        self.writer = Writer(driver, self._heartbeat, self._heartbeat_interval)
 
-    def load(self, run_id: str) -> Stored | None:
-        with self.driver.reading() as db, db.snapshot():
+    def load(self, run_id: str) -> StoredRun | None:
+        with self.driver.reading() as db:
             return read_run(db, run_id)
 
-    def is_claimed(self, run_id: str, owner: str | None, claim_until: float | None) -> bool:
-        """Whether a claim, as read from a run's row, still stands."""
-        if owner is None:
+    def is_live(self, claim: ClaimState) -> bool:
+        """Whether a claim, as it was read from a run's row, still stands."""
+        if claim.owner is None:
             return False
+        owner = Owner.parse(claim.owner)
         if owner == self.owner:
-            return run_id in self.held
-        host, _, token = split_owner(owner)
-        alive = self.driver.is_alive(token, same_host=host == self._host)
+            return claim.run_id in self.held
+        alive = self.driver.is_alive(owner.token, owner.host == self.owner.host, claim.last_heard)
         if alive is not None:
             return alive
         with self.driver.reading() as db:
-            return bool((claim_until or 0.0) > db.query(f"SELECT {self.driver.now}")[0][0])
+            return (claim.claim_until or 0.0) > db.now()
 
-    def is_busy(self, stored: Stored) -> bool:
-        return self.is_claimed(stored.header.run_id, stored.owner, stored.claim_until)
-
-    def live_runs(self, claims: Iterable[tuple[str, str | None, float | None]]) -> set[str]:
-        """Which of these rows (run id, owner, claim until) have a worker. Another process is probed once."""
+    def live_runs(self, claims: Iterable[ClaimState]) -> set[str]:
+        """The ids of those that have a worker. Another process is asked about once, however many runs it has."""
         verdicts: dict[str | None, bool] = {}
         live = set()
-        for run_id, owner, claim_until in claims:
-            if owner not in verdicts or owner == self.owner:
-                verdicts[owner] = self.is_claimed(run_id, owner, claim_until)
-            if verdicts[owner]:
-                live.add(run_id)
+        for claim in claims:
+            if claim.owner not in verdicts or claim.owner == str(self.owner):
+                verdicts[claim.owner] = self.is_live(claim)
+            if verdicts[claim.owner]:
+                live.add(claim.run_id)
         return live
 
-    def _pulse(self) -> float | None:
-        ttls = list(self.held.values())
-        return min(ttls) / 3 if ttls else None
+    def announce(self) -> None:
+        """Show other processes that this one is alive, before it has claimed anything."""
+        with self.driver.writing():
+            self.driver.announce(self.owner.token)
+
+    def _heartbeat_interval(self) -> float | None:
+        claims = list(self.held.values())
+        return min(claim.ttl for claim in claims) / 3 if claims else None
 
     def _heartbeat(self, db: Connection) -> None:
-        self.driver.announce(self.token)
+        self.driver.announce(self.owner.token)
+        now = db.now()
         db.execute_many(
-            f"UPDATE runs SET claim_until = {self.driver.now} + ? WHERE run_id = ? AND owner = ?",
-            [(ttl, run_id, self.owner) for run_id, ttl in sorted(self.held.items())],
+            "UPDATE runs SET claim_until = ?, last_heard = ? WHERE run_id = ? AND owner = ?",
+            [(now + self.held[run_id].ttl, now, run_id, str(self.owner)) for run_id in sorted(self.held)],
         )
 
 
-def split_owner(owner: str) -> list[str]:
-    """The host, process id and liveness token that make up a `Store.owner`."""
-    return owner.rsplit(":", 2)
+def _insert_sql(table: str, columns: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
 
 
-def locate(where: str | os.PathLike[str] | None) -> str:
+_RUN_COLUMNS = Header.__struct_fields__ + Progress.__struct_fields__
+_INSERT_RUN = f"{_insert_sql('runs', ('epoch', *_RUN_COLUMNS))} ON CONFLICT DO NOTHING"
+_INSERT_RECORD = _insert_sql("records", ("run_id", "seq", "key", "at", "inherited", "body", *Columns._fields))
+
+
+def _select(db: Connection, columns: tuple[str, ...], run_id: str) -> list[Any]:
+    return db.query(f"SELECT {', '.join(columns)} FROM runs WHERE run_id = ?", (run_id,))
+
+
+def read_run(db: Connection, run_id: str) -> StoredRun | None:
+    claims = read_claims(db, run_id)
+    if not claims:
+        return None
+    header = Header(*_select(db, Header.__struct_fields__, run_id)[0])
+    progress = Progress(*_select(db, Progress.__struct_fields__, run_id)[0])
+    rows = db.query("SELECT seq, key, at, inherited, body FROM records WHERE run_id = ?", (run_id,))
+    rows.sort(key=itemgetter(0))
+    try:
+        records = [Record(seq, key, at, bool(inherited), decode_entry(body)) for seq, key, at, inherited, body in rows]
+    except (msgspec.DecodeError, TypeError) as error:
+        raise _damaged(run_id, f"a record can't be read ({error})") from error
+    if len(records) != progress.seq:
+        raise _damaged(run_id, f"it has {len(records)} of its {progress.seq} records")
+    return StoredRun(header, progress, claims[0], records)
+
+
+def _damaged(run_id: str, how: str) -> JournalError:
+    return JournalError(f"Run {run_id!r} is damaged: {how}. Restore a copy of the journal, or delete the run.")
+
+
+def read_claims(db: Connection, run_id: str | None = None) -> list[ClaimState]:
+    """One run's claim, or every claim that has not been released."""
+    if run_id is None:
+        rows = db.query(f"SELECT {', '.join(ClaimState._fields)} FROM runs WHERE owner IS NOT NULL")
+    else:
+        rows = _select(db, ClaimState._fields, run_id)
+    return [ClaimState(*row) for row in rows]
+
+
+def insert_run(db: Connection, header: Header, progress: Progress) -> bool:
+    """False if the id is taken."""
+    return db.execute(_INSERT_RUN, (0, *astuple(header), *astuple(progress))) == 1
+
+
+def insert_records(db: Connection, run_id: str, records: Iterable[Record]) -> None:
+    rows = []
+    for record in records:
+        body = encode_entry(record.entry).decode()
+        rows.append((run_id, record.seq, record.key, record.at, int(record.inherited), body, *columns_of(record.entry)))
+    db.execute_many(_INSERT_RECORD, rows)
+
+
+def locate(where: str | os.PathLike[str]) -> str:
     """A journal's lasting address: it does not move when the working folder does."""
-    if where is None:
-        where = os.environ.get("NBFALLBACK_JOURNAL") or DEFAULT_PATH
     if not isinstance(where, str | os.PathLike):
         raise UsageError(f"A journal is a path, ':memory:' or a PostgreSQL URL, not a {type(where).__name__}.")
     text = os.fspath(where)
     if text == MEMORY or text.startswith(POSTGRES_SCHEMES):
         return text
-    if re.search(r"^postgres(ql)?:|(^| )(host|dbname|password) ?=", text, re.IGNORECASE):  # not repeated: a password
+    if re.search(r"^postgres(ql)?:|(^| )(host|dbname|password) ?=", text, re.IGNORECASE):
+        # The text is not repeated, because it may hold a password.
         raise UsageError("Write a PostgreSQL journal as a URL: postgresql://user:password@host/database.")
     if "://" in text:
         scheme = text.partition("://")[0]
@@ -101,7 +189,7 @@ def locate(where: str | os.PathLike[str] | None) -> str:
 
 _stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
 _recent: dict[str, Store] = {}
-"""Kept open although nothing refers to them, since each cell opens its journal anew."""
+"""Kept open although nothing else may refer to them, since each cell opens its journal anew."""
 _lock = threading.Lock()
 
 

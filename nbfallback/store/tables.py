@@ -1,11 +1,21 @@
 """The journal as DataFrames. Every column keeps its type, also when the table is empty."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import asdict
 
 from nbfallback.errors import UsageError
 from nbfallback.store.driver import Row
-from nbfallback.store.records import AttemptEntry, FaultEntry, ResponseEntry, ResultEntry, decode_entry
+from nbfallback.store.records import (
+    AttemptEntry,
+    CallEntry,
+    RaisedEntry,
+    ResponseEntry,
+    ResultEntry,
+    columns_of,
+    decode_entry,
+)
 from nbfallback.store.store import Store
 
 if TYPE_CHECKING:
@@ -40,65 +50,78 @@ def frame(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> "DataFrame":
     return pd.DataFrame(typed, copy=False)
 
 
-def _where(run_id: str | None, *conditions: str) -> tuple[str, list[str]]:
-    conditions += ("records.run_id = ?",) * (run_id is not None)
-    return " AND ".join(conditions) or "1 = 1", [] if run_id is None else [run_id]
-
-
-def _records(store: Store, columns: str, run_id: str | None, *conditions: str) -> list[Row]:
-    where, parameters = _where(run_id, *conditions)
+def _records(store: Store, columns: str, run_id: str | None, condition: str = "1 = 1") -> list[Row]:
+    """These columns of one run's records, or of every run's, oldest run first."""
+    of_run, parameters = ("1 = 1", []) if run_id is None else ("records.run_id = ?", [run_id])
     with store.driver.reading() as db:
         return db.query(
             f"""SELECT {columns} FROM records JOIN runs ON runs.run_id = records.run_id
-            WHERE {where} ORDER BY runs.created_at, runs.run_id, records.seq""",
+            WHERE {of_run} AND ({condition}) ORDER BY runs.created_at, runs.run_id, records.seq""",
             parameters,
         )
 
 
+_ATTEMPT_COLUMNS = """run_id step model outcome http_status seconds first_output input_tokens output_tokens cost error
+    served_model hedged injected simulated started_at"""
+
+
 def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
-    rows = []
-    found = _records(store, "records.run_id, body", run_id, "kind = 'attempt'", "inherited = 0")
-    for owner, body in found:
+    names, rows = _ATTEMPT_COLUMNS.split(), []
+    for run, body in _records(store, "records.run_id, body", run_id, "kind = 'attempt' AND inherited = 0"):
         entry = decode_entry(body)
         assert isinstance(entry, AttemptEntry)
-        a = entry.attempt
-        tokens = (a.usage.input_tokens, a.usage.output_tokens) if a.usage else (None, None)
-        outcome = owner, entry.step, a.model, a.outcome, a.http_status, a.seconds, a.first_output
-        marks = a.hedged, a.injected, a.simulated
-        rows.append((*outcome, *tokens, a.cost, a.error, a.served_model, *marks, a.started_at))
-    names = """run_id step model outcome http_status seconds first_output input_tokens output_tokens cost error
-        served_model hedged injected simulated started_at"""
-    return frame(names.split(), rows)
+        values = {"run_id": run} | columns_of(entry)._asdict() | asdict(entry.attempt)
+        rows.append([values[name] for name in names])
+    return frame(names, rows)
+
+
+class _CallRow(NamedTuple):
+    run_id: str
+    step: int
+    position: int
+    tool: str
+    arguments: str
+    effect: str | None = None
+    outcome: str | None = "asked"
+    result: str | None = None
+    seconds: float | None = None
+    inherited: int = 0
+    at: float = 0.0
 
 
 def tool_calls(store: Store, run_id: str | None = None) -> "DataFrame":
     """A row for each call that a model asked for, as its latest record leaves it."""
-    calls: dict[tuple[str, int, int], list[Any]] = {}
-    columns = "records.run_id, position, effect, outcome, seconds, inherited, at, body"
-    for owner, position, effect, outcome, seconds, inherited, at, body in _records(
-        store, columns, run_id, "(kind = 'response' OR position IS NOT NULL)"
-    ):
-        entry: Any = decode_entry(body)
+    calls: dict[tuple[str, int, int], _CallRow] = {}
+    found = _records(store, "records.run_id, inherited, at, body", run_id, "kind = 'response' OR position IS NOT NULL")
+    for run, inherited, at, body in found:
+        entry = decode_entry(body)
         if isinstance(entry, ResponseEntry):
             for position, call in enumerate(entry.message.tool_calls):
-                asked = [call.name, call.arguments, None, "asked", None, None, inherited, at]
-                calls[owner, entry.step, position] = asked
-            continue
-        row = calls[owner, entry.step, position]
-        said = (
-            entry.content if isinstance(entry, ResultEntry) else entry.error if isinstance(entry, FaultEntry) else None
-        )
-        row[2:] = effect or row[2], outcome, said, seconds, inherited, at
-    names = "run_id step position tool arguments effect outcome result seconds inherited at"
-    return frame(names.split(), [(*address, *row) for address, row in calls.items()])
+                row = _CallRow(run, entry.step, position, call.name, call.arguments, inherited=inherited, at=at)
+                calls[run, entry.step, position] = row
+        elif isinstance(entry, CallEntry):
+            row, latest = calls[run, entry.step, entry.position], columns_of(entry)
+            calls[run, entry.step, entry.position] = row._replace(
+                effect=latest.effect or row.effect,
+                outcome=latest.outcome,
+                result=_what_came_back(entry),
+                seconds=latest.seconds,
+                inherited=inherited,
+                at=at,
+            )
+    return frame(_CallRow._fields, list(calls.values()))
+
+
+def _what_came_back(entry: CallEntry) -> str | None:
+    if isinstance(entry, ResultEntry):
+        return entry.content
+    return entry.error if isinstance(entry, RaisedEntry) else None
 
 
 def records(store: Store, run_id: str | None = None) -> "DataFrame":
-    columns = (
-        "records.run_id || ':' || key, records.run_id, records.seq, kind, step, name, outcome, inherited, at, body"
-    )
-    names = "key run_id seq kind step name outcome inherited at body"
-    return frame(names.split(), _records(store, columns, run_id))
+    names = ["key", "run_id", "seq", "kind", "step", "name", "outcome", "inherited", "at", "body"]
+    columns = ["records.run_id || ':' || key", *(f"records.{name}" for name in names[1:])]
+    return frame(names, _records(store, ", ".join(columns), run_id))
 
 
 def sql(store: Store, query: str, parameters: Sequence[Any] = ()) -> "DataFrame":

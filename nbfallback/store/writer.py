@@ -6,13 +6,13 @@ during a commit share the next one. The event loop never waits for a disk or a l
 
 import asyncio
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from nbfallback import clock
 from nbfallback.errors import JournalError
 from nbfallback.store.driver import Connection, DeadlockError, Driver
 
@@ -30,11 +30,12 @@ class _Job(NamedTuple):
 
 
 class Writer:
-    def __init__(self, driver: Driver, heartbeat: Write, pulse: Callable[[], float | None]) -> None:
-        """`pulse` gives the seconds between heartbeats, or None while none is needed."""
+    def __init__(self, driver: Driver, heartbeat: Write, interval: Callable[[], float | None]) -> None:
+        """`interval` gives the seconds between heartbeats, or None while none is needed."""
         self._driver = driver
         self._heartbeat = heartbeat
-        self._pulse = pulse
+        self._interval = interval
+        self._last_heartbeat = 0.0
         self._queue: SimpleQueue[_Job] = SimpleQueue()
         self._lock = threading.Lock()
         self._running = False
@@ -55,35 +56,46 @@ class Writer:
         return future
 
     def _work(self) -> None:
-        last_beat = time.monotonic()
+        self._last_heartbeat = idle_since = clock.monotonic()
         while True:
-            pulse, now = self._pulse(), time.monotonic()
-            if pulse is None:
-                last_beat = now
-            elif now >= last_beat + pulse:
-                last_beat = now
-                self._commit([self._heartbeat])  # if it fails, so will the run's next write
-            try:
-                group = [self._queue.get(timeout=IDLE_SECONDS if pulse is None else max(last_beat + pulse - now, 0))]
-            except Empty:
+            self._beat_if_due()
+            if group := self._next_group():
+                self._carry_out(group)
+                idle_since = clock.monotonic()
+            elif self._interval() is None and clock.monotonic() > idle_since + IDLE_SECONDS:
                 with self._lock:
-                    if pulse is None and self._queue.empty():
+                    if self._queue.empty():
                         self._running = False
                         return
-                continue
-            while len(group) < LARGEST_GROUP and not self._queue.empty():
-                group.append(self._queue.get())
-            group.sort(key=attrgetter("run_id"))  # every process locks rows in one order
-            outcomes = self._commit([job.write for job in group])
-            for (_, _, then, future), outcome in zip(group, outcomes, strict=True):
-                if then:
-                    then()
-                with suppress(RuntimeError):  # its loop has closed
-                    future.get_loop().call_soon_threadsafe(_settle, future, outcome)
+
+    def _beat_if_due(self) -> None:
+        interval, now = self._interval(), clock.monotonic()
+        if interval is None:
+            self._last_heartbeat = now
+        elif now >= self._last_heartbeat + interval:
+            self._last_heartbeat = now
+            self._commit([self._heartbeat])  # If this fails, so will the run's next write, which reports it.
+
+    def _next_group(self) -> list[_Job]:
+        try:
+            group = [self._queue.get(timeout=min(self._interval() or clock.LONGEST_NAP, clock.LONGEST_NAP))]
+        except Empty:
+            return []
+        while len(group) < LARGEST_GROUP and not self._queue.empty():
+            group.append(self._queue.get())
+        return sorted(group, key=attrgetter("run_id"))  # Every process then locks rows in the same order.
+
+    def _carry_out(self, group: list[_Job]) -> None:
+        outcomes = self._commit([job.write for job in group])
+        for job, outcome in zip(group, outcomes, strict=True):
+            if job.then:
+                job.then()
+            with suppress(RuntimeError):  # Its event loop has closed.
+                job.future.get_loop().call_soon_threadsafe(_settle, job.future, outcome)
 
     def _commit(self, writes: list[Write], tries: int = 5) -> list[Any]:
         try:
-            with self._driver.writing() as db, db.transaction():
+            with self._driver.writing() as db:
                 return [write(db) for write in writes]
         except Exception as error:
             if isinstance(error, DeadlockError) and tries > 1:

@@ -1,74 +1,76 @@
 """Python functions as tools: what the model is told of them, and checking what it sends."""
 
+import dis
 import inspect
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
-from functools import partial, update_wrapper
-from types import NoneType, SimpleNamespace
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
+from contextlib import suppress
+from functools import lru_cache, partial, update_wrapper
+from types import CodeType, NoneType, SimpleNamespace
+from typing import Annotated, Any, Generic, NamedTuple, ParamSpec, TypeVar, get_type_hints, overload
 
 from nbfallback.errors import ToolError, UsageError
 from nbfallback.messages import Json, ToolSpec
+from nbfallback.providers import keys
 from nbfallback.store.records import Effect, digest
-from nbfallback.text import did_you_mean, well_formed
-from nbfallback.tools.schemas import complaints, normalise
-from nbfallback.values import describe_exception
+from nbfallback.text import clip, well_formed
+from nbfallback.tools.tool import (
+    KEY_PARAMETER,
+    Tool,
+    canonical,
+    complaints,
+    normalise,
+    require_effect,
+    require_valid_name,
+)
+from nbfallback.values import describe_exception, encode_result
 
 P = ParamSpec("P")
 R = TypeVar("R")
-KEY_PARAMETER = "idempotency_key"
-"""A parameter of this name is hidden from the model, and gets the same string on every try of one call."""
-EFFECTS = get_args(Effect)
 
 
-class Tool(Generic[P, R]):
-    """A function with a declared effect. Calling it calls the function."""
+class FunctionTool(Tool, Generic[P, R]):
+    """A tool whose schema comes from a function's signature and docstring. Calling it calls the function."""
 
     def __init__(self, function: Callable[P, R], effect: Effect, approval: bool = False) -> None:
-        if effect not in EFFECTS:
-            hint = did_you_mean(str(effect), EFFECTS)
-            raise UsageError(f"A tool's effect is 'read', 'idempotent' or 'write', not {effect!r}.{hint}")
-        if wrapped := _tool_within(function):  # wrapping a tool must not drop its approval
-            approval = approval or wrapped.approval
-            function = wrapped.function if wrapped is function else function
-        described = function.func if isinstance(function, partial) else function
+        require_effect(effect)
+        if wrapped := _tool_within(function):
+            approval = approval or wrapped.approval  # Wrapping a tool must not drop its approval.
+            function = wrapped.function if isinstance(function, Tool) else function
+        described = _without_partial(function)
+        name = _name_of(described)
         update_wrapper(self, described, updated=())
-        self.function: Callable[P, R] = function
-        self.effect: Effect = effect
-        self.approval: bool = approval
-        self.name = name_of(described)
-        self.is_async = inspect.iscoroutinefunction(function)
-        self._parameters = parameters_of(function, self.name)
+        self._parameters = _parameters_of(function, name)
+        hidden = (KEY_PARAMETER, *getattr(function, "keywords", ()))
         self._offered = [
             parameter
             for parameter in self._parameters.values()
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            and parameter.name not in (KEY_PARAMETER, *getattr(function, "keywords", ()))
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in hidden
         ]
-        self._arguments, self.spec = describe(self.name, inspect.getdoc(described) or "", self._offered)
+        self._arguments, spec = _describe(name, inspect.getdoc(described) or "", self._offered)
+        super().__init__(spec, effect, function, approval)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.function(*args, **kwargs)
+        result: R = self.function(*args, **kwargs)
+        return result
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
-        return self if instance is None else Tool(self.function.__get__(instance), self.effect, self.approval)
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+        return self if instance is None else FunctionTool(self.function.__get__(instance), self.effect, self.approval)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tool, (self.function, self.effect, self.approval)
+        return FunctionTool, (self.function, self.effect, self.approval)
 
-    def __repr__(self) -> str:
-        return f"<{self.effect} tool {self.name}({', '.join(self._parameters)})>"
-
-    def latest(self) -> "Tool[..., Any]":
-        """The tool as its notebook or module defines it now. One is often mended, or given an approval, mid-run."""
+    def latest(self) -> Tool:
+        """A tool is often mended, or given an approval, while its run is paused."""
         mine = inspect.unwrap(self.function)
         if not inspect.isfunction(mine) or mine.__qualname__ != self.name:
             return self
         now = mine.__globals__.get(self.name)
         if not callable(now) or inspect.unwrap(now) is mine or getattr(now, "__name__", None) != self.name:
             return self
-        return now if isinstance(now, Tool) else Tool(now, self.effect, self.approval)
+        return now if isinstance(now, Tool) else FunctionTool(now, self.effect, self.approval)
 
     def check(self, arguments: str) -> Json:
         """The model's arguments as the function's types, with defaults filled in."""
@@ -78,39 +80,59 @@ class Tool(Generic[P, R]):
             checked = self._arguments.model_validate_json(arguments.strip() or "{}")
         except ValidationError as error:
             raise ToolError(f"Bad arguments for {self.name}: {complaints(error)}") from None
-        except Exception as error:  # from a validator of the user's
+        except Exception as error:  # It comes from one of the user's validators.
             raise ToolError(f"Bad arguments for {self.name}: {describe_exception(error)}") from None
         return {parameter.name: getattr(checked, f"p{at}") for at, parameter in enumerate(self._offered)}
 
-    def fingerprint(self, arguments: str, checked: Json) -> str:
-        """Equal for calls that ask for the same. Defaults stay out, since they can be a clock or be added later."""
-        given = json.loads(arguments.strip() or "{}")
-        scalars = {name: checked[name] for name in given if type(checked[name]) in (str, int, float, bool, NoneType)}
-        defaults = {name: self._parameters[name].default for name in scalars}
-        usual = [
-            name
-            for name, default in defaults.items()
-            if isinstance(default, str | int | float) and scalars[name] == default
+    def call(self, arguments: Json, idempotency_key: str) -> Any:
+        keywords = arguments | {KEY_PARAMETER: idempotency_key} if self.takes_key else dict(arguments)
+        positional = [
+            keywords.pop(name)
+            for name, parameter in self._parameters.items()
+            if parameter.kind is parameter.POSITIONAL_ONLY
         ]
-        return digest(
-            self.name, _canonical({name: value for name, value in (given | scalars).items() if name not in usual})
-        )
+        return self.function(*positional, **keywords)
 
-    def invoke(self, arguments: Json, idempotency_key: str) -> R:
-        if KEY_PARAMETER in self._parameters:
-            arguments = {**arguments, KEY_PARAMETER: idempotency_key}
-        parameters = self._parameters
-        positional = [name for name in arguments if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY]
-        keywords = {name: value for name, value in arguments.items() if name not in positional}
-        function: Callable[..., R] = self.function
-        return function(*(arguments[name] for name in positional), **keywords)
+    def fingerprint(self, checked: Json, arguments: str) -> str:
+        """Defaults stay out of it, since a default can be a clock, or be added later."""
+        asked = json.loads(arguments.strip() or "{}")
+        for name in list(asked):
+            if type(checked[name]) in (str, int, float, bool, NoneType):
+                asked[name], default = checked[name], self._parameters[name].default
+                if isinstance(default, str | int | float) and asked[name] == default:
+                    del asked[name]
+        return digest(self.name, canonical(asked))
+
+    def bindings(self) -> dict[str, str]:
+        """A `partial`'s plain arguments, and the strings and paths that the function takes from around it."""
+        around = _surroundings(inspect.unwrap(_without_partial(self.function), stop=inspect.ismethod))
+        bound = {name: _hidden(value) for name, value in around.items() if isinstance(value, str | os.PathLike)}
+        if isinstance(self.function, partial):
+            given = inspect.signature(self.function.func).bind_partial(*self.function.args, **self.function.keywords)
+            for name, value in (given.arguments | self.function.keywords).items():
+                if isinstance(value, str | int | float | os.PathLike):
+                    bound[name] = _shown(value)
+        # A new key or password does not make a new target.
+        return {name: value for name, value in bound.items() if not keys.is_secret_name(name.upper())}
 
 
 @overload
-def tool(fn: Callable[P, R], *, effect: Effect, approval: bool = False) -> Tool[P, R]: ...
+def tool(fn: Callable[P, R], *, effect: Effect, approval: bool = False) -> FunctionTool[P, R]: ...
 @overload
-def tool(*, effect: Effect, approval: bool = False) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(fn: Any = None, *, effect: Any = None, approval: bool = False) -> Any:
+def tool(*, effect: Effect, approval: bool = False) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+@overload
+def tool(
+    fn: Callable[..., Any], *, effect: Effect, approval: bool = False, name: str, description: str, parameters: Json
+) -> Tool: ...
+def tool(
+    fn: Any = None,
+    *,
+    effect: Any = None,
+    approval: bool = False,
+    name: str | None = None,
+    description: str | None = None,
+    parameters: Json | None = None,
+) -> Any:
     """Make a function a tool. Its signature and docstring tell the model how to call it.
 
     Args:
@@ -118,71 +140,119 @@ def tool(fn: Any = None, *, effect: Any = None, approval: bool = False) -> Any:
         effect: `read` changes nothing outside the kernel, and runs again to see whether its data changed.
             `idempotent` is safe to repeat after a crash. `write` is never repeated without asking.
         approval: Pause before each call until the user approves it.
+        name: With `parameters`, the tool's name in place of the function's.
+        description: With `parameters`, what the model is told in place of the docstring.
+        parameters: The JSON Schema of the arguments, in place of the signature. They arrive as keywords.
     """
     if effect is None:
         raise UsageError('Say what the tool does: @tool(effect="read"), "idempotent" or "write".')
-    return partial(tool, effect=effect, approval=approval) if fn is None else Tool(fn, effect, approval)
+    if fn is None:
+        return partial(
+            tool, effect=effect, approval=approval, name=name, description=description, parameters=parameters
+        )
+    if not callable(fn):
+        raise UsageError(f'A tool is a function, not {clip(repr(fn), 40)}. Write the effect as effect="read".')
+    if parameters is None:
+        if name or description:
+            raise UsageError("name and description go with parameters. Without it, the function's own are used.")
+        return FunctionTool(fn, effect, approval)
+    if not (isinstance(parameters, dict) and parameters.get("type") == "object"):
+        raise UsageError('parameters is the JSON Schema of an object: {"type": "object", "properties": {...}}.')
+    spec = ToolSpec(name or _name_of(fn), description or inspect.getdoc(fn) or "", normalise(parameters))
+    return Tool(spec, effect, fn, approval)
 
 
-Toolbox = dict[str, Tool[..., Any]]
+class Toolbox(NamedTuple):
+    by_name: dict[str, Tool]
+    undeclared: tuple[str, ...] = ()
+    """The tools that were given as plain functions. They count as `write`."""
 
 
-def toolbox(tools: Iterable[Callable[..., Any]]) -> tuple[Toolbox, tuple[str, ...]]:
-    """Tools by name, and the names of the plain functions among them, which count as `write`."""
-    box: Toolbox = {}
+def make_toolbox(tools: Iterable[Tool | Callable[..., Any]]) -> Toolbox:
+    by_name: dict[str, Tool] = {}
     undeclared = []
-    for given in [tools] if callable(tools) or isinstance(tools, str) else tools:
-        if not callable(given):
-            raise UsageError(f"A tool is a function, not the {type(given).__name__} {given!r:.40}.")
-        declared = given.func if isinstance(given, partial) else given
+    for given in [tools] if callable(tools) or isinstance(tools, Tool | str) else tools:
+        if not (isinstance(given, Tool) or callable(given)):
+            raise UsageError(f"A tool is a function, not the {type(given).__name__} {clip(repr(given), 40)}.")
+        declared = _without_partial(given)
         effect = declared.effect if isinstance(declared, Tool) else None
-        made = given if isinstance(given, Tool) else Tool(given, effect or "write")
-        if made.name in box:
+        made = given if isinstance(given, Tool) else FunctionTool(given, effect or "write")
+        if made.name in by_name:
             raise UsageError(f"Two tools are named {made.name!r}. Rename one, or list it once.")
-        box[made.name] = made
+        by_name[made.name] = made
         if effect is None:
             undeclared.append(made.name)
-    return box, tuple(undeclared)
+    return Toolbox(by_name, tuple(undeclared))
 
 
-def _tool_within(function: Any) -> "Tool[..., Any] | None":
+def _without_partial(function: Any) -> Any:
+    return function.func if isinstance(function, partial) else function
+
+
+def _tool_within(function: Any) -> Tool | None:
     """The tool that a partial or a decorator wraps."""
     while function is not None and not isinstance(function, Tool):
         function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
     return function
 
 
-def _canonical(value: Any) -> Any:
-    """JSON in one spelling: 1.0 is 1, and a field that is null is one that is left out."""
-    if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    if not callable(function):
-        raise UsageError(f'A tool is a function, not {function!r:.40}. Write the effect as effect="read".')
+def _name_of(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
-    if not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"Providers refuse a tool named {name!r}. Use `def`, and up to 64 ASCII letters, digits or _.")
+    require_valid_name(name)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"The tool {name} is a generator, whose work would be left undone. Return a list.")
     return name
 
 
-def parameters_of(function: Callable[..., Any], name: str) -> dict[str, inspect.Parameter]:
+def _enclosed(function: Any) -> dict[str, Any]:
+    """The variables that a nested function takes from the functions around it."""
+    enclosed = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            enclosed[name] = cell.cell_contents
+    return enclosed
+
+
+def _surroundings(function: Any) -> dict[str, Any]:
+    """The globals, enclosed variables and attributes of `self` that a function reads and never assigns."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return {}
+    plain: Any = function.__func__ if inspect.ismethod(function) else function
+    scopes = {
+        "LOAD_GLOBAL": plain.__globals__,
+        "LOAD_DEREF": _enclosed(plain),
+        "LOAD_ATTR": getattr(getattr(function, "__self__", None), "__dict__", {}),
+    }
+    return {name: scopes[how][name] for how, name in _only_read(plain.__code__) if name in scopes.get(how, ())}
+
+
+@lru_cache(maxsize=256)
+def _only_read(code: CodeType) -> set[tuple[str, str]]:
+    uses = {(each.opname, each.argval) for each in dis.get_instructions(code) if isinstance(each.argval, str)}
+    assigned = {name for how, name in uses if how.startswith("STORE")}
+    return {(how, name) for how, name in uses if name not in assigned}
+
+
+def _shown(value: Any) -> str:
+    """A short word or a path as it is. Anything else could hold a secret."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_plain = isinstance(text, str) and re.fullmatch(r"[\w./@ -]{0,60}", text) and not keys.looks_random(text)
+    return keys.redact_known(repr(text)) if is_plain or isinstance(text, int | float) else _hidden(value)
+
+
+def _hidden(value: Any) -> str:
+    """A digest that is long enough to notice a change, and too short to confirm a guess at the value."""
+    return f"#{digest(encode_result(value))[:4]}"
+
+
+def _parameters_of(function: Callable[..., Any], name: str) -> dict[str, inspect.Parameter]:
     """With their types evaluated. The return type is left alone, as it may name what only a type checker imports."""
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    inner = inspect.unwrap(_without_partial(function))
     inner = inner if inspect.isroutine(inner) else type(inner).__call__
     try:
         parameters = inspect.signature(function).parameters
         written = {key: each.annotation for key, each in parameters.items() if each.annotation is not each.empty}
-        enclosing = (
-            zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True) if inspect.isfunction(inner) else ()
-        )
-        local = {key: cell.cell_contents for key, cell in enclosing if key in str(written)}
+        local = _enclosed(inner) if inspect.isfunction(inner) else {}
         types = get_type_hints(SimpleNamespace(__annotations__=written), getattr(inner, "__globals__", {}), local, True)
     except Exception as error:
         raise UsageError(
@@ -191,7 +261,7 @@ def parameters_of(function: Callable[..., Any], name: str) -> dict[str, inspect.
     return {key: each.replace(annotation=types.get(key, Any)) for key, each in parameters.items()}
 
 
-def describe(name: str, docstring: str, parameters: list[inspect.Parameter]) -> tuple[Any, ToolSpec]:
+def _describe(name: str, docstring: str, parameters: list[inspect.Parameter]) -> tuple[Any, ToolSpec]:
     """A pydantic model of the arguments, whose fields are `p0`, `p1` and so on, and what the model is told."""
     import docstring_parser
     from pydantic import ConfigDict, Field, PydanticUserError, create_model
@@ -201,7 +271,7 @@ def describe(name: str, docstring: str, parameters: list[inspect.Parameter]) -> 
     fields: Json = {}
     for at, parameter in enumerate(parameters):
         kind: Any = parameter.annotation
-        options: Json = {"alias": parameter.name}  # pydantic reserves names such as `json` and `_x`
+        options: Json = {"alias": parameter.name}  # pydantic reserves names such as `json` and `_x`.
         if isinstance(parameter.default, FieldInfo):
             kind = Annotated[kind, parameter.default]
         elif isinstance(parameter.default, str | int | float | None):

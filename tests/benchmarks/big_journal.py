@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from nbfallback import Agent, Journal
 from nbfallback.store.records import AttemptEntry
-from nbfallback.store.rows import insert_records, insert_run
+from nbfallback.store.store import insert_records, insert_run
 
 BACKUPS = ["sim/ok", "sim/ok:b", "sim/ok:c"]
 # In a new process, so the time includes every import that a kernel would not have made already.
@@ -42,7 +42,7 @@ def build(journal, records):
     models = [scratch.store.load(Agent(["sim/429", spec], journal=scratch).run(prompt).id) for spec in BACKUPS]
     runs = records // len(models[0].records)
     for first in range(0, runs, 5000):
-        with journal.store.driver.writing() as db, db.transaction():
+        with journal.store.driver.writing() as db:
             for number in range(first, min(first + 5000, runs)):
                 model, run_id = chance.choice(models), f"{chance.getrandbits(64):016x}"
                 header = replace(model.header, run_id=run_id, line=run_id, created_at=1.7e9 + number)

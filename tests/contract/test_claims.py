@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nbfallback import Agent, Journal, RunBusyError, RunPausedError, resolve_model, tool
+from nbfallback import Agent, Journal, RunBusyError, RunPausedError, clock, resolve_model, tool
 from nbfallback.simulator import call, serve, simulate
 from tests.support.workers import Worker, context, mark, marks, wait_until
 
@@ -106,6 +106,20 @@ def test_on_another_host_the_heartbeat_keeps_a_claim_and_silence_loses_it(where)
     assert journal["r1"].text == "ended 1"
 
 
+def test_a_heartbeat_comes_when_a_third_of_the_claims_time_has_passed(where):
+    def last_heard():
+        return Journal(where).sql("SELECT last_heard FROM runs").last_heard.item()
+
+    with ThreadPoolExecutor() as threads:
+        owner = threads.submit(holder, where, claim_ttl=90)
+        wait_until(lambda: marks("began"))
+        claimed_at = last_heard()
+        clock.advance(31)
+        wait_until(lambda: last_heard() > claimed_at)
+        mark("go")
+        assert owner.result() == "ended 1"
+
+
 def racer(where, url, barrier, rounds):
     def bump(prompt: str, n: int):
         mark("bumps", f"{prompt} {n}")
@@ -164,7 +178,7 @@ def forker(journal_at):
         os._exit(0)
     wait_until(lambda: marks("forked"))
     agent.run("parent again")
-    agent.journal.store.driver.close()
+    agent.journal.close()
     mark("parent ended")
 
 

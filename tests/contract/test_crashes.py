@@ -26,10 +26,7 @@ ANSWER = "seen charge notify log send"
 WRITES = ["notify", "log", "send"]
 
 
-def story(where, url, effects, name, crash=None):
-    """Take the run to its end as a user would, approving but never retrying. `crash` says where to die."""
-    kind, at = crash or (None, None)
-
+def shop_tools(effects, crash):
     def act(what, note=""):
         if crash == ("before effect", what):
             die()
@@ -60,8 +57,15 @@ def story(where, url, effects, name, crash=None):
     def send():
         return act("send")
 
+    return [look, charge, notify, log, send]
+
+
+def story(where, url, effects, name, crash=None):
+    """Take the run to its end as a user would, approving but never retrying. `crash` says where to die."""
+    kind, at = crash or (None, None)
+
     models = [resolve_model(f"openai-chat/{m}", base_url=f"{url}/v1", api_key="fake") for m in ("primary", "backup")]
-    agent = Agent(models, tools=[look, charge, notify, log, send], journal=where)
+    agent = Agent(models, tools=shop_tools(effects, crash), journal=where)
     if kind in ("before commit", "after commit"):
         die_at_commit(agent.journal.store.driver, kind, at)
     if kind == "after seconds":
@@ -82,27 +86,15 @@ def die_at_commit(driver, when, number):
     """Die with that transaction's rows written but not committed, or just after its commit."""
     writing, numbers = driver.writing, count(1)
 
-    class Doomed:
-        def __init__(self, db):
-            self.db = db
-
-        def __getattr__(self, name):
-            return getattr(self.db, name)
-
-        @contextmanager
-        def transaction(self):
-            with self.db.transaction():
-                yield
-                fatal = next(numbers) == number
-                if fatal and when == "before commit":
-                    die()
-            if fatal:
-                die()
-
     @contextmanager
     def doomed():
         with writing() as db:
-            yield Doomed(db)
+            yield db
+            fatal = next(numbers) == number
+            if fatal and when == "before commit":
+                die()
+        if fatal:
+            die()
 
     driver.writing = doomed
 
@@ -146,7 +138,7 @@ def trial(new_place, tmp_path):
             assert all(entry.step >= answered for entry in asked)
             assert not answered or all(entry.model == "backup" for entry in asked)
             assert journal.runs()[["status", "model"]].values.tolist() == [["done", "openai-chat/backup"]]
-            journal.store.driver.close()
+            journal.close()
             if os.path.exists(where):
                 with closing(sqlite3.connect(where)) as db:
                     assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

@@ -147,13 +147,14 @@ def test_an_edit_pauses_before_it_repeats_a_write(journal):
     assert bank.paid == [100, 100]
 
 
-def test_a_new_sample_a_fork_and_a_name_ask_for_the_repeat(journal):
+def test_a_new_sample_and_a_fork_ask_and_a_named_run_does_not(journal):
     bank = Bank(journal)
-    bank.agent.run("go").fork(2)
-    bank.agent.run("go", sample=2)
+    with pytest.raises(RunPausedError, match="was already done"):
+        bank.agent.run("go").fork(2)
+    assert pause(bank.agent, sample=2).pending[0].reason == "repeat"
+    assert bank.paid == [100]
     bank.agent.run("go", run_id="named")
-    assert bank.paid == [100] * 4
-    assert pause(bank.agent, "edited", sample=2).pending[0].reason == "repeat"
+    assert bank.paid == [100] * 2
 
 
 @pytest.mark.anyio
@@ -235,12 +236,9 @@ def test_an_interrupt_keeps_the_finished_call_and_leaves_the_other_in_doubt(jour
     with pytest.raises(KeyboardInterrupt):
         agent.run("go", run_id="r")
     assert ran == ["bump"]
-    listener = simulate("I see", name="listener")
-    Agent(listener, journal=journal).run("what happened?", after="r", run_id="next")
-    results = [part.content for part in listener.requests[0].messages[2].parts]
-    assert results[0] == "null"
-    assert "unknown" in results[1]
-    assert "not run" in results[2]
+    with pytest.raises(UsageError, match="no reply to follow up"):
+        Agent("sim/ok", journal=journal).run("what happened?", after="r", run_id="next")
+    assert list(journal.tool_calls("r").outcome) == ["ok", "begun", "asked"]
     run = pause(agent, run_id="r")
     assert [each.tool for each in run.pending] == ["slow"]
     assert run.resolve("ok").text == "done"

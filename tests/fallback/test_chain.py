@@ -7,25 +7,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbfallback import (
+    Agent,
     ModelError,
     ModelStream,
     Restarted,
     TextDelta,
     UsageError,
+    WrapperModel,
     is_retryable,
     resolve_model,
+    tool,
     with_model_fallback,
 )
+from nbfallback.events import AttemptEnded, AttemptStarted
 from nbfallback.fallback.policy import LONGEST_HINT, retry_wait
 from nbfallback.messages import Attempt, Message, Response, Text
-from nbfallback.simulator import simulate
+from nbfallback.simulator import call, simulate
 
 pytestmark = pytest.mark.anyio
 
 
+def is_output(event):
+    return not isinstance(event, AttemptStarted | AttemptEnded)
+
+
 async def hear(model):
     async with model.stream("hi") as stream:
-        events = [event async for event in stream]
+        events = [event async for event in stream if is_output(event)]
         return events, await stream.result()
 
 
@@ -150,14 +158,19 @@ def test_whatever_happens_one_models_text_is_heard_and_every_try_is_recorded(pla
     models = [
         simulate(f"{n} {n} {n} {n}", name=f"m{n}", fault=fault, latency=wait) for n, (fault, wait) in enumerate(plan)
     ]
-    heard = []
+    heard, reported = [], []
 
     async def listen():
         async with with_model_fallback(models, hedge_after=hedge_after, restart_midstream=restart).stream(
             "hi"
         ) as stream:
             async for event in stream:
-                heard.clear() if isinstance(event, Restarted) else heard.append(event.text)
+                if isinstance(event, Restarted):
+                    heard.clear()
+                elif isinstance(event, AttemptEnded):
+                    reported.append(event.attempt)
+                elif is_output(event):
+                    heard.append(event.text)
             return await stream.result()
 
     try:
@@ -168,6 +181,45 @@ def test_whatever_happens_one_models_text_is_heard_and_every_try_is_recorded(pla
         ending = error
         assert "".join(heard) == error.partial_text
     assert len(ending.attempts) == sum(model.request_count for model in models)
+    assert tuple(reported) == ending.attempts
+
+
+async def test_each_attempt_is_reported_in_the_stream():
+    async with with_model_fallback(["sim/429", "sim/echo"]).stream("hi") as stream:
+        events = [event async for event in stream]
+    assert [type(event) for event in events] == [AttemptStarted, AttemptEnded, AttemptStarted, TextDelta, AttemptEnded]
+    assert story([events[1].attempt, events[4].attempt]) == [("429", "rate_limit"), ("echo", "ok")]
+
+
+class PassThrough:
+    """A wrapper that forwards nothing but the stream."""
+
+    def __init__(self, model, spec=None):
+        self.spec, self.stream = spec or model.spec, model.stream
+
+
+@pytest.mark.parametrize("wrap", [WrapperModel, PassThrough, lambda chain: PassThrough(chain, "my/logger")])
+def test_a_wrapped_chain_pins_its_winner_and_keeps_its_failed_attempts(wrap):
+    @tool(effect="read")
+    def heal():
+        primary.set("ok")
+
+    primary = simulate("wrong", "wrong", name="primary", fault=429)
+    backup = simulate(call(heal), "right", name="backup")
+    agent = Agent(wrap(with_model_fallback([primary, backup])), tools=[heal])
+    run = agent.run("go")
+    assert run.text == "right"
+    assert run.model == "sim/backup"
+    assert story(run.attempts) == [("primary", "rate_limit"), ("backup", "ok"), ("backup", "ok")]
+    assert agent.run("and then?", after=run).model == "sim/backup"
+    assert primary.request_count == 1
+
+
+def test_a_wrapper_forwards_identity_price_and_readiness():
+    model = resolve_model("sim/ok:price=3")
+    assert Agent(model).run("hi").id == Agent(WrapperModel(model), journal=":memory:", max_cost=1).run("hi").id
+    with pytest.raises(ModelError, match="OPENAI_API_KEY"):
+        WrapperModel(resolve_model("openai/any")).check_ready()
 
 
 def test_a_retry_waits_for_the_first_candidate_that_is_due_up_to_a_cap():

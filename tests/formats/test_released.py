@@ -4,14 +4,16 @@ A format's files were written by its release, by running `cells` with a live mod
 """
 
 import dataclasses
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from nbfallback import Agent, Journal, ModelError, ModelStream, RunPausedError, TextDelta, tool
 from nbfallback.messages import Message, Reasoning, Response, Text, ToolCall, Usage
-from nbfallback.store.schema import FORMAT
+from tests.support.workers import Worker
 
 HERE = Path(__file__).parent
 RUNS = {1: 9}
@@ -95,8 +97,15 @@ def from_export(folder):
     return journal
 
 
-@pytest.mark.parametrize("opened", [from_journal, from_export])
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def from_killed_process(folder):
+    """Its writer was killed, so all that it wrote is still in the write-ahead log."""
+    for name in ("killed.db", "killed.db-wal"):
+        shutil.copy(folder / name, name)
+    return Journal("killed.db")
+
+
+@pytest.mark.parametrize("opened", [from_journal, from_export, from_killed_process])
+@pytest.mark.parametrize("version", RUNS)
 def test_it_opens_and_replays(version, opened):
     journal = opened(HERE / str(version))
     before = journal.records()
@@ -105,4 +114,37 @@ def test_it_opens_and_replays(version, opened):
     assert journal.records().equals(before)
     assert len(journal.runs()) == RUNS[version]
     assert journal.runs().cost.sum() == journal.attempts().cost.sum() == 3.25
-    assert len(journal.import_(HERE / str(version) / "export.jsonl").unchanged) == RUNS[version]
+    if opened is not from_killed_process:  # That one was made apart, so its records have other times.
+        assert len(journal.import_(HERE / str(version) / "export.jsonl").unchanged) == RUNS[version]
+
+
+class Rewording(Desk):
+    async def reply(self, request):
+        yield Response(Message("assistant", (ToolCall("c", "email", '{"city":"Oslo, Norway"}'),), self.spec))
+
+
+@pytest.mark.parametrize("opened", [from_journal, from_export, from_killed_process])
+def test_its_writes_are_still_guarded(opened):
+    @tool(effect="write")
+    def email(city: str):
+        """A new description makes a new run of the same prompt."""
+
+    with pytest.raises(RunPausedError, match="may repeat a write"):
+        Agent(Rewording("desk/up", live=True), tools=[email], journal=opened(HERE / "1")).run("Mail it.")
+
+
+def replay_as_nobody(path):
+    cells(Journal(":memory:"), live=True)  # This does the imports, while their files can still be read.
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    return cells(Journal(path))[0][0]
+
+
+@pytest.mark.parametrize("names", [["journal.db"], ["killed.db", "killed.db-wal"]])
+def test_it_replays_from_a_read_only_folder(names):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            os.chmod(shutil.copy(HERE / "1" / name, folder), 0o444)
+        os.chmod(folder, 0o555)
+        assert Worker(replay_as_nobody, f"{folder}/{names[0]}").outcome() == "Told: 410 ☃"
+        assert sorted(os.listdir(folder)) == names

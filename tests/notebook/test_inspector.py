@@ -8,6 +8,7 @@ from nbfallback import Agent, Journal
 from nbfallback.notebook.inspector import TABLES
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.widget import CONVERSATION, FORK, RECORDS, SUMMARY, Inspector
+from nbfallback.simulator import simulate
 from nbfallback.store.queries import RunFilter
 from tests.support import journals
 
@@ -163,17 +164,38 @@ def test_text_from_outside_makes_no_element(page):
     assert not names & {"script", "img", "src", "onerror"}
 
 
+@pytest.mark.parametrize("interactive", [True, False])
+def test_what_is_saved_holds_only_this_kernels_runs_unless_the_user_names_more(kernel, interactive):
+    Agent("sim/echo").run("Asked here and there")
+    kernel.run("%%agent sim/echo\nAsked here and there")
+    kernel.run("%%agent sim/echo\nAsked here")
+    Agent(simulate("A private answer", name="private")).run("A private prompt", run_id="theirs")
+    cell = kernel.run("%journal", interactive=interactive)
+    if interactive:
+        kernel.until(lambda: "A private prompt" in kernel.live)
+        kernel.click("Open run theirs")
+        kernel.click("Close")
+    for saved in (cell.html, cell.text):
+        assert "private" not in saved
+        assert "theirs" not in saved
+        assert "Asked here and there" in saved
+    assert "2 from this kernel" in cell.html
+    assert "A private prompt" in kernel.run("%journal theirs", interactive=False).html
+
+
 def test_it_follows_another_process_and_nothing_piles_up(kernel):
     threads = "[each.name for each in __import__('threading').enumerate()].count('nbfallback-refresh')"
-    first = kernel.run("%journal")
+    Agent("sim/echo").run("So that there is a journal to name", run_id="old")
+    line = "%journal --journal .nbfallback/journal.db"
+    first = kernel.run(line)
     opened = len(kernel.widgets)
     Agent("sim/echo").run("Written elsewhere", run_id="news")
     kernel.until(lambda: "Written elsewhere" in kernel.live and "Written elsewhere" in first.html)
     for _ in range(3):
-        last = kernel.run("%journal")
+        last = kernel.run(line)
     assert kernel.value(threads) == 1
     assert len(kernel.widgets) == opened
-    Journal().delete("news")
+    Journal().delete(["old", "news"])
     kernel.until(lambda: "Written elsewhere" not in kernel.live)
     kernel.click("Close")
     assert kernel.value(threads) == 0

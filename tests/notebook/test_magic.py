@@ -404,11 +404,12 @@ def test_a_slip_that_would_cost_a_write_or_a_secret_is_refused(shell, monkeypatc
     assert shell["a"] == "draft"
 
 
-def test_a_new_working_folder_is_pointed_out(shell):
-    assert "new journal" not in shell.run("%%agent sim/ok\nHi")
+def test_the_default_journal_stays_the_same_in_a_new_working_folder(shell):
+    assert "replayed" not in shell.run("%%agent sim/ok\nHi")
     Path("data").mkdir()
     shell.run("%cd data")
-    assert "new journal" in shell.run("%%agent sim/ok\nHi")
+    assert "replayed" in shell.run("%%agent sim/ok\nHi")
+    assert not Path(".nbfallback").exists()
 
 
 def test_the_journal_magic_finds_what_a_cell_wrote_elsewhere(shell):

@@ -256,8 +256,8 @@ def test_the_same_figure_replays():
 
 
 def run_id(model="sim/ok", **options):
-    """The id that the request gets. Nothing is sent."""
-    return Agent(model, **options)._execution("hi", None, 1, None, ())._proposed.id
+    """Found with no request: a stream knows its run's id before it starts."""
+    return Agent(model, **options).stream("hi").line
 
 
 def test_ids_never_change():
@@ -319,7 +319,7 @@ def test_errors_cross_processes():
 def test_the_public_names():
     assert [name for name in nbfallback.__all__ if getattr(nbfallback, name)] == [
         *["Agent", "Journal", "JournalError", "LimitError", "Model", "ModelError", "ModelStream", "NbfallbackError"],
-        *["ReasoningDelta", "Restarted", "Run", "RunBusyError", "RunMismatchError", "RunPausedError"],
-        *["RunUnfinishedError", "TextDelta", "ToolCallDelta", "ToolError", "UsageError"],
-        *["is_retryable", "register_provider", "resolve_model", "tool", "with_model_fallback"],
+        *["NbfallbackWarning", "ReasoningDelta", "Restarted", "Run", "RunBusyError", "RunMismatchError"],
+        *["RunPausedError", "RunUnfinishedError", "TextDelta", "ToolCallDelta", "ToolError", "UsageError"],
+        *["WrapperModel", "is_retryable", "register_provider", "resolve_model", "tool", "with_model_fallback"],
     ]

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +17,6 @@ import pytest
 
 from nbfallback import Agent, Journal, JournalError, RunPausedError, UsageError, tool
 from nbfallback.simulator import call, simulate
-from nbfallback.store import files
 from tests.contract.test_claims import stepper
 from tests.support.workers import Worker, die, mark, marks
 
@@ -33,7 +33,7 @@ def bumps(where, steps=2, before=lambda: None, result=None):
 
 def closed_journal(path):
     Agent("sim/ok", journal=path).run("hi " * 5000)
-    Journal(path).store.driver.close()
+    Journal(path).close()
     return Path(shutil.copy(path, f"copy-{path}"))
 
 
@@ -118,7 +118,7 @@ def test_a_lost_record_is_noticed():
 def fill_the_disk_in_the_first_tool():
     def no_more_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (os.stat("j.db-wal").st_size, -1))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, -1))
 
     return bumps("j.db", before=no_more_room)
 
@@ -150,7 +150,7 @@ def test_a_journal_that_filled_up_goes_on_in_the_same_process():
         ran.append("paid")
 
     agent = Agent(simulate(call(look), call(pay), "done"), tools=[look, pay], journal="j.db")
-    room(20)
+    room(30)
     with pytest.raises(JournalError, match="disk is full") as raised:
         agent.run("go")
     assert ran == []
@@ -175,7 +175,7 @@ def as_nobody(folder, name, prompt):
 def test_a_read_only_folder_replays_and_refuses_new_work():
     with tempfile.TemporaryDirectory() as folder:
         Agent(simulate("hi"), journal=f"{folder}/j.db").run("known")
-        Journal(f"{folder}/j.db").store.driver.close()
+        Journal(f"{folder}/j.db").close()
         os.chmod(f"{folder}/j.db", 0o444)
         os.chmod(folder, 0o555)
         assert Worker(as_nobody, folder, "j.db", "known").outcome() is True
@@ -210,12 +210,62 @@ def test_a_killed_delete_deletes_nothing():
     assert agent.run("add 5 and 6", run_id="r1").text == "add 5 and 6"
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("ext4", "wal"), ("nfs4", "delete"), ("fuse.sshfs", "delete")])
-def test_wal_is_for_local_disks_only(monkeypatch, tmp_path, kind, mode):
-    monkeypatch.setattr(files, "_mounts", lambda: [("/", "ext4"), (str(tmp_path.resolve()), kind)])
+def test_every_commit_is_flushed_into_the_file_itself():
     assert bumps("j.db") == "done"
     with Journal("j.db").store.driver.writing() as db:
-        assert db.query("PRAGMA journal_mode") + db.query("PRAGMA synchronous") == [(mode,), (2,)]
+        assert db.query("PRAGMA journal_mode") == [("truncate",)]
+        assert db.query("PRAGMA synchronous") == [(2,)]
+
+
+def test_a_copy_of_the_idle_file_is_a_whole_journal():
+    agent = Agent("sim/echo", journal="j.db")
+    for number in range(10):
+        agent.run(f"run {number}")
+    subprocess.run(["cp", "j.db", "copy.db"], check=True)
+    assert Journal("copy.db").records().equals(agent.journal.records())
+    assert len(Journal("copy.db").runs()) == 10
+
+
+def send_to(name):
+    @tool(effect="write")
+    def send(to: str):
+        mark("sent", to)
+
+    return Agent(simulate(call(send, to="{prompt}"), "done"), tools=[send], journal="work/j.db").run(name).replayed
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda: [path.read_bytes() for path in Path("work").rglob("*") if path.is_file()],
+        lambda: shutil.copytree("work", "backup"),
+        lambda: shutil.make_archive("backup", "zip", "work"),
+    ],
+)
+def test_a_process_may_read_the_folder_of_its_own_journal(touch):
+    os.mkdir("work")
+    send_to("ann")
+    touch()
+    Worker(send_to, "bob").outcome()
+    send_to("cy")
+    Worker(send_to, "dee").outcome()
+    send_to("eve")
+    names = ["ann", "bob", "cy", "dee", "eve"]
+    assert [Worker(send_to, name).outcome() for name in names] == [True] * 5
+    assert marks("sent") == names
+
+
+def test_closing_the_file_in_the_middle_of_a_transaction_lets_no_other_process_in():
+    os.mkdir("work")
+    send_to("ann")
+    with Journal("work/j.db").store.driver.writing() as db:
+        db.execute("UPDATE runs SET prompt = 'changed'")
+        Path("work/j.db").read_bytes()
+        other = Worker(send_to, "bob")
+        time.sleep(1)
+        assert marks("sent") == ["ann"]
+    assert other.outcome() is False
+    assert list(Journal("work/j.db").runs().prompt) == ["changed", "bob"]
 
 
 def test_size_is_linear_in_steps_and_prune_gives_it_back(thorough):
@@ -223,8 +273,8 @@ def test_size_is_linear_in_steps_and_prune_gives_it_back(thorough):
     for steps in (10, 100, 2000 if thorough else 400):
         journal = Journal(f"steps{steps}.sqlite")
         bumps(journal, steps, result="x" * 2000)
-        assert os.stat(f"{journal.name}-wal").st_size < 3 * 2**20
-        journal.store.driver.close()
+        assert os.stat(f"{journal.name}-journal").st_size == 0
+        journal.close()
         sizes[steps] = journal.size()
     small, large = ((sizes[steps] - sizes[10]) / (steps - 10) for steps in list(sizes)[1:])
     assert large == pytest.approx(small, rel=0.1)

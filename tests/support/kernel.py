@@ -10,7 +10,7 @@ from queue import Empty
 
 import pytest
 from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -45,6 +45,12 @@ class Cell:
         return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(self.error["traceback"])) if self.error else ""
 
 
+class ThisPython(KernelSpecManager):
+    def get_kernel_spec(self, kernel_name):
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        return KernelSpec(argv=command, language="python")
+
+
 class Kernel:
     def __init__(self, folder=".", env=None, load=True):
         self._folder, self._load = Path(folder).resolve(), load
@@ -52,9 +58,7 @@ class Kernel:
         self._start()
 
     def _start(self):
-        self.manager = KernelManager()
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        self.manager._kernel_spec = KernelSpec(argv=command, language="python")
+        self.manager = KernelManager(kernel_spec_manager=ThisPython())
         self.manager.start_kernel(cwd=self._folder, env=self._env)
         self.client = self.manager.client()
         self.client.start_channels()
@@ -85,9 +89,12 @@ class Kernel:
     def interrupt(self):
         self.manager.interrupt_kernel()
 
-    def start(self, code, interactive=True):
-        """Send a cell and return at once. nbclient and nbval are not `interactive`."""
-        return self._track(self.client.execute(code, allow_stdin=interactive, stop_on_error=False))
+    def start(self, code, interactive=True, cell_id=None):
+        """Send a cell and return at once. nbclient and nbval are not `interactive`, and only JupyterLab gives an id."""
+        content = {"code": code, "silent": False, "allow_stdin": interactive, "stop_on_error": False}
+        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
+        self.client.shell_channel.send(message)
+        return self._track(message["header"]["msg_id"])
 
     def _track(self, message_id):
         self._cells[message_id] = cell = Cell(message_id)

@@ -40,6 +40,13 @@ class Postgres:
     def stop(self, mode="fast"):
         self.run("pg_ctl", "stop", "-w", "-m", mode)
 
+    def processes(self):
+        import psutil
+
+        with open(f"{self.folder}/data/postmaster.pid") as file:
+            server = psutil.Process(int(file.readline()))
+        return [server, *server.children()]
+
     def close(self):
         self.stop("immediate")
         shutil.rmtree(self.folder)

@@ -1,6 +1,6 @@
 """Imports what every worker needs, once, in the process that they are forked from."""
 
-import filelock  # noqa: F401
+import IPython.core.interactiveshell  # noqa: F401
 
 import nbfallback.agent
 import nbfallback.providers.http

@@ -1,11 +1,16 @@
 """What the inspector is looking at, with no widgets. Each `read_` method says whether anything changed."""
 
+from dataclasses import replace
+
 from nbfallback.errors import UsageError
 from nbfallback.journal import Journal
 from nbfallback.run import Run
+from nbfallback.runner.session import current_session
 from nbfallback.store.queries import ClaimRow, RunFilter, RunRow, Summary, count_runs, find_claims, find_runs, summarise
 
 RUNS_ON_A_PAGE = 10
+MOST_OWN_RUNS = 1000
+"""A snapshot of one kernel's runs covers the latest so many."""
 
 
 class InspectorState:
@@ -13,6 +18,8 @@ class InspectorState:
         self.journal, self.wanted = journal, wanted
         self.flags = flags
         """What a `%journal` line needs in order to reach this journal."""
+        self.may_save_others = run_id is not None or bool(flags)
+        """Whether the user named a run or a journal, and so means the saved notebook to show what is in it."""
         self.page = 0
         self.rows: list[RunRow] = []
         self.matches = 0
@@ -26,6 +33,15 @@ class InspectorState:
         self.read_page()
         self.read_run()
         self.read_summary()
+
+    def narrowed_to_own_runs(self) -> "InspectorState":
+        """A copy that sees only what this kernel has made or replayed. A journal may hold other notebooks' prompts."""
+        own = current_session().used_runs(self.journal.store)[-MOST_OWN_RUNS:]
+        chosen = self.run.id if self.run and self.is_chosen and self.run.id in own else None
+        narrowed = InspectorState(self.journal, replace(self.wanted, run_ids=own), chosen, self.flags)
+        if chosen:
+            narrowed.step = self.step
+        return narrowed
 
     @property
     def steps(self) -> int:
@@ -47,14 +63,14 @@ class InspectorState:
 
     def read_page(self) -> bool:
         store, before = self.journal.store, (self.rows, self.matches, self.total)
-        self.total = count_runs(store, RunFilter())
-        self.matches = self.total if self.wanted == RunFilter() else count_runs(store, self.wanted)
+        unfiltered = RunFilter(run_ids=self.wanted.run_ids)
+        self.total = count_runs(store, unfiltered)
+        self.matches = self.total if self.wanted == unfiltered else count_runs(store, self.wanted)
         self.page = max(min(self.page, (self.matches - 1) // RUNS_ON_A_PAGE), 0)
         self.rows = []
         if self.matches:
             offset = self.page * RUNS_ON_A_PAGE
-            found = find_runs(store, self.wanted, newest_first=True, limit=RUNS_ON_A_PAGE, offset=offset)
-            self.rows = [RunRow(*row) for row in found]
+            self.rows = find_runs(store, self.wanted, newest_first=True, limit=RUNS_ON_A_PAGE, offset=offset)
         return before != (self.rows, self.matches, self.total)
 
     def read_run(self) -> bool:
@@ -77,5 +93,5 @@ class InspectorState:
         return True
 
     def read_summary(self) -> bool:
-        before, self.summary = self.summary, summarise(self.journal.store)
+        before, self.summary = self.summary, summarise(self.journal.store, self.wanted.run_ids)
         return before != self.summary

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 from nbfallback.errors import describe
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
+from nbfallback.notebook.widgets import in_kernel
 from nbfallback.render import Bundle, as_text
 from nbfallback.render.conversation import conversation
-from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, duration, excerpt, money, signature, tint
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, duration, excerpt, money, tint
 from nbfallback.render.templates import PANEL, macros
 from nbfallback.render.view import STATUSES, CardView, card_view
 from nbfallback.run import Run
 from nbfallback.store import records as stored
 from nbfallback.store.queries import NOT_FAILURES, ModelSummary, OutcomeCount, RunRow, Summary
-from nbfallback.text import one_line, plural
+from nbfallback.text import one_line, plural, signature
 
 Html = Any
 """The `Markup` that a macro returns."""
@@ -60,10 +61,11 @@ def run_row(state: InspectorState, row: RunRow) -> Html:
 
 
 def position(state: InspectorState) -> str:
+    scope = "" if state.wanted.run_ids is None else " from this kernel"
     if not state.matches:
-        return "No run matches." if state.total else "No runs yet."
+        return f"No run{scope} matches." if state.total else f"No runs{scope} yet."
     first = state.page * RUNS_ON_A_PAGE + 1
-    return f"{first:,}–{first + len(state.rows) - 1:,} of {state.matches:,}"
+    return f"{first:,}–{first + len(state.rows) - 1:,} of {state.matches:,}{scope}"
 
 
 def list_foot(state: InspectorState) -> Html:
@@ -162,7 +164,7 @@ def _call_entry_in_words(entry: stored.CallEntry) -> str:
     match entry:
         case stored.IntentEntry():
             return f"{entry.name} begins ({entry.effect})"
-        case stored.FaultEntry():
+        case stored.RaisedEntry():
             return f"{entry.name} raised {entry.error}"
         case stored.QuestionEntry():
             return f"{entry.name} waits ({entry.reason})"
@@ -315,6 +317,9 @@ def _cost_row(candidate: ModelSummary) -> ChartRow:
 
 
 def snapshot(state: InspectorState) -> Bundle:
+    """What the notebook saves."""
+    if in_kernel() and not state.may_save_others:
+        state = state.narrowed_to_own_runs()
     lines = _snapshot_lines(state)
     if state.run:
         run, card = state.run, card_view(state.run)

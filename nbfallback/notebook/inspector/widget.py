@@ -233,7 +233,7 @@ class Inspector(Panel):
         set_visible(self._fork_bar, self._run_tabs.value == FORK)
         self._fork_button.description = f"Fork: ask step {max(step, 1)} again"
         writes = ", ".join(dict.fromkeys(call.name for call in run.tool_calls if call.intent and call.step >= step))
-        warning = f"A fork from here may call {one_line(writes, 200)} again, and will not ask first."
+        warning = f"A fork from here may call {one_line(writes, 200)} again. It will ask first."
         self._fork_warning.value = macros(CARD).callout(AMBER, warning) if writes else ""
 
     def _draw_comparison(self, run: Run) -> None:

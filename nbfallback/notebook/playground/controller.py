@@ -153,7 +153,7 @@ class Controller:
             for process in (spare, *processes):
                 process.kill()
             self._server.close()
-            self.journal.store.driver.close()
+            self.journal.close()
             self._folder.cleanup()
 
     def _require(self, action: str) -> None:

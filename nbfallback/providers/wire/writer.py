@@ -16,7 +16,18 @@ from typing import Any
 
 import msgspec
 
-from nbfallback.messages import Image, Json, Message, Part, Reasoning, Request, Text, ToolCall, ToolResult
+from nbfallback.messages import (
+    UNKNOWN_OUTCOME,
+    Image,
+    Json,
+    Message,
+    Part,
+    Reasoning,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from nbfallback.providers.presets import Dialect
 from nbfallback.providers.settings import Settings
 from nbfallback.providers.wire.reader import parse_arguments
@@ -24,7 +35,6 @@ from nbfallback.providers.wire.schemas import safe_name
 from nbfallback.text import well_formed
 
 NO_REPLY = Message("assistant", (Text("(no reply)"),))
-UNKNOWN_OUTCOME = "This call was interrupted. Its outcome is unknown."
 
 
 class _EncodedTurn(msgspec.Struct):
@@ -84,7 +94,7 @@ class Writer(ABC):
                 encoded.append(assistant.data)
                 used_ids.update(assistant.call_ids)
                 after_results = bool(assistant.call_ids)
-            elif turn.role == "user":
+            elif turn.role == "user" or _result_images(turn):
                 if after_results and self.roles_must_alternate:
                     encoded += map(encode, self.assistant(NO_REPLY, ()))
                 after_results = False
@@ -137,7 +147,16 @@ def _paired_results(calls: Sequence[ToolCall], results: Message | None) -> list[
 def _user_parts(turn: Message) -> list[Text | Image]:
     """Providers refuse blank text, and a turn with no parts."""
     parts = [part for part in turn.parts if isinstance(part, Image) or (isinstance(part, Text) and part.text.strip())]
-    return parts or [Text("(empty message)")]
+    return parts or _result_images(turn) or [Text("(empty message)")]
+
+
+def _result_images(turn: Message) -> list[Text | Image]:
+    """Not every protocol takes an image inside a tool's result, so such images follow the results as a user's turn."""
+    parts: list[Text | Image] = []
+    for part in turn.parts:
+        if isinstance(part, ToolResult) and part.images:
+            parts += [Text(f"The tool {part.name} returned:"), *part.images]
+    return parts
 
 
 def _merged(body: Json, extra: Json) -> Json:

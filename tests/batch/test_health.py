@@ -1,11 +1,13 @@
 """Cool-downs and retry hints. Times are compared only where load can't break the comparison."""
 
 import time
+from contextlib import asynccontextmanager
 
 import anyio
 import pandas as pd
+import pytest
 
-from nbfallback import Agent, tool
+from nbfallback import Agent, LimitError, WrapperModel, clock, tool
 from nbfallback.simulator import call, fail, simulate
 from nbfallback.simulator.server import serve
 
@@ -40,6 +42,35 @@ def test_a_probe_finds_that_the_primary_is_back():
     assert winners[0] == "sim/backup"
     assert winners[-1] == "sim/primary"
     assert winners == sorted(winners)
+
+
+def test_a_probe_waits_for_its_cool_down():
+    def reply(request):
+        if request.messages[0].text == "20":
+            primary.set("ok")
+        if request.messages[0].text == "25":
+            clock.advance(61)
+        return "ok"
+
+    primary = simulate("ok", name="primary", fault="429:retry_after=60")
+    result = Agent([primary, simulate(reply, name="backup")]).map(numbers(30), "{n}", jobs=1)
+    assert result["model"].tolist() == ["sim/backup"] * 26 + ["sim/primary"] * 4
+
+
+@pytest.mark.parametrize(("seconds_a_row", "tried"), [(0, 60), (3.6, 36), (30, 33)])
+def test_a_batch_that_has_had_answers_stops_after_two_minutes_of_failures(seconds_a_row, tried):
+    def reply(request):
+        clock.advance(seconds_a_row)
+        return "ok" if request.messages[0].text == "0" else fail(500)
+
+    agent = Agent(simulate(reply), retries=0, journal=":memory:")
+    if tried < 60:
+        with pytest.raises(LimitError, match="have failed"):
+            agent.map(numbers(60), "{n}", jobs=1)
+        result = agent.partial
+    else:
+        result = agent.map(numbers(60), "{n}", jobs=1)
+    assert (result["status"] != "pending").sum() == tried
 
 
 def test_a_primary_that_fails_now_and_then_keeps_its_share():
@@ -101,6 +132,14 @@ def test_a_pinned_row_waits_out_a_hint_that_another_row_got():
         times["second"] = time.monotonic()
         return "ok"
 
-    agent = Agent([simulate(first, second), simulate("ok", name="backup")], tools=[wait_for_the_hint])
+    class RowZeroFirst(WrapperModel):
+        @asynccontextmanager
+        async def stream(self, request):
+            while request.messages[0].text == "1" and not self.wrapped.request_count:
+                await anyio.sleep(0.01)
+            async with self.wrapped.stream(request) as stream:
+                yield stream
+
+    agent = Agent([RowZeroFirst(simulate(first, second)), simulate("ok", name="backup")], tools=[wait_for_the_hint])
     assert agent.map(numbers(2), "{n}")["model"].tolist() == ["sim/scripted", "sim/backup"]
     assert times["second"] - times["hint"] >= 0.4

@@ -1,0 +1,114 @@
+"""What this process remembers from one run to the next, and what it knows of the notebook that it serves.
+
+A journal holds no code. So that `journal[run_id].approve()` can go on with a run, the session remembers which
+config last worked on it. IPython is looked at if it is there, and never imported.
+"""
+
+import os
+import sys
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from nbfallback.runner.config import AgentConfig
+from nbfallback.store.records import Header, digest
+from nbfallback.store.sqlite import DEFAULT_PATH
+from nbfallback.store.store import MEMORY, Store, locate
+from nbfallback.store.writes import CellExecution
+
+RECENT_CONFIGS = 512
+
+
+class Session:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        """The IPython shell, or None in a script."""
+        self._id = uuid.uuid4().hex
+        self._default_journals: dict[str, str] = {}
+        self._used_runs: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        # A config is found for as long as anything holds it. An agent does, and so does an unfinished run. A service
+        # may make an agent for every request, so only a notebook holds on to the configs of all its finished runs.
+        self._configs: WeakValueDictionary[tuple[str, str], AgentConfig] = WeakValueDictionary()
+        self._unfinished: dict[tuple[str, str], AgentConfig] = {}
+        self._finished: deque[AgentConfig] = deque(maxlen=None if shell else RECENT_CONFIGS)
+
+    def remember(self, store: Store, line_or_batch: str, config: AgentConfig, finished: bool = False) -> None:
+        key = _name_of(store), line_or_batch
+        self._configs[key] = config
+        if finished:
+            self._unfinished.pop(key, None)
+            self._finished.append(config)
+        else:
+            self._unfinished[key] = config
+
+    def recall(self, store: Store, header: Header) -> AgentConfig | None:
+        """The config that last worked on this run here, alone or in its batch."""
+        name = _name_of(store)
+        return self._configs.get((name, header.line)) or self._configs.get((name, header.batch or ""))
+
+    def note_used(self, store: Store, run_ids: Iterable[str]) -> None:
+        if self.shell:
+            self._used_runs[_name_of(store)].update(dict.fromkeys(run_ids))
+
+    def used_runs(self, store: Store) -> list[str]:
+        """The ids of the runs that this notebook has made or replayed, in the order in which it met them."""
+        return list(self._used_runs[_name_of(store)])
+
+    def default_journal(self) -> str:
+        """A notebook keeps the one that it first used, or `%cd` would hide its earlier writes from it."""
+        setting = os.environ.get("NBFALLBACK_JOURNAL") or str(DEFAULT_PATH)
+        if not (hasattr(self.shell, "kernel") or self.current_cell()):
+            return locate(setting)
+        return self._default_journals.setdefault(setting, locate(setting))
+
+    @property
+    def replay_only(self) -> bool:
+        """Whether the environment or the notebook's `%config` has turned replay-only mode on for every agent."""
+        if os.environ.get("NBFALLBACK_REPLAY_ONLY", "").lower() not in ("", "0", "false", "no"):
+            return True
+        magics = self.shell.magics_manager.registry.get("AgentMagics") if self.shell else None
+        return bool(magics and magics.replay_only)
+
+    def current_cell(self) -> CellExecution | None:
+        """The cell that is running now. None in a script, and in a widget's callback."""
+        if hasattr(self.shell, "kernel"):
+            request = self.shell.get_parent() or {}
+            if request.get("header", {}).get("msg_type") != "execute_request":
+                return None
+            metadata = request.get("metadata", {})
+            cell_id = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+            return self._cell(cell_id, request["content"]["code"], request["header"]["msg_id"])
+        running = self.shell.displayhook.exec_result if self.shell else None
+        if running is None:
+            return None
+        execution = vars(running).setdefault("nbfallback_execution", uuid.uuid4().hex)
+        return self._cell(running.info.cell_id, running.info.raw_cell, execution)
+
+    def _cell(self, cell_id: str | None, text: str, execution: str) -> CellExecution:
+        source = digest(ascii(text.strip()))
+        return CellExecution(
+            cell=digest(ascii(cell_id)) if cell_id else source,
+            has_id=bool(cell_id),
+            source=source,
+            kernel=self._id,
+            execution=digest(self._id, execution),
+        )
+
+
+def _name_of(store: Store) -> str:
+    return store.owner.token if store.address == MEMORY else store.address
+
+
+_session = Session(shell=None)
+
+
+def current_session() -> Session:
+    """One for each IPython shell, which in all but tests is one for each process."""
+    global _session
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_ipython() if get_ipython else None
+    if shell is not _session.shell:
+        _session = Session(shell)
+    return _session
