@@ -56,6 +56,7 @@ class RowRequest(NamedTuple):
     prompt: str
     duplicate: int | str
     was_done: bool
+    is_new: bool
 
 
 class RowOutcome(Struct, frozen=True, gc=False):
@@ -124,7 +125,13 @@ class BatchExecutor:
             proposed = propose(
                 self.store, config.agent, message, sample=config.sample, batch=config.id, duplicate=row.duplicate
             )
-            return _answered(await execute(RunRequest(proposed, config.agent), context, runs.append))
+            return _answered(
+                await execute(
+                    RunRequest(proposed, config.agent, is_new=row.is_new and not config.replay_only),
+                    context,
+                    runs.append,
+                )
+            )
         except RunBusyError:
             raise
         except Exception as error:

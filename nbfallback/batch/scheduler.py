@@ -225,7 +225,7 @@ class Batch:
     async def _run_job(self, job: Job) -> None:
         gate, outcome = RowGate(self._executor), RowOutcome("interrupted")
         try:
-            row = RowRequest(self._rows.prompt(job.position), job.duplicate, job.was_done)
+            row = RowRequest(self._rows.prompt(job.position), job.duplicate, job.was_done, is_new=not job.tried_at)
             outcome = await self._executor.run_row(row, gate) or outcome
         except RunBusyError:
             self._busy.append((clock.monotonic() + BUSY_SECONDS, job))

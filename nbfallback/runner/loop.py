@@ -36,6 +36,8 @@ class RunRequest(NamedTuple):
     config: AgentConfig
     stale_reads: tuple[Call, ...] = ()
     """Those of the run that it follows up."""
+    is_new: bool = False
+    """A batch has looked all its rows up at once. If it was wrong, the claim fails and the run is read after all."""
 
 
 class _WaitedError(Exception):
@@ -50,6 +52,7 @@ class Execution:
         self._replay_only = context.replay_only or request.config.options.replay_only
         self._rechecker = Rechecker(request.config, context)
         self._info = ReplayInfo(stale_reads=request.stale_reads)
+        self._is_new = request.is_new
         self._has_waited = False
         self._retried_step = 0
         self._approved: list[tuple[str, str]] = []
@@ -71,7 +74,8 @@ class Execution:
 
     async def _find_and_finish(self) -> RunView:
         proposed = self._request.proposed
-        stored = await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
+        stored = None if self._is_new else await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
+        self._is_new = False
         if stored and stored.state.request != proposed.state.request:
             require_same(stored.state, proposed.state.request)
         recorder = await self._recheck(stored) if stored else proposed.as_new()

@@ -151,6 +151,7 @@ class State:
         self.pin: PinEntry | None = None
         self.origin: OriginEntry | None = None
         self.is_fork = False
+        self.has_approved_a_repeat = False
         self.belongs_elsewhere = False
         """It was imported, and the user has decided nothing about it here. It may be going on where it came from."""
         self.inherited_times: set[float] = set()
@@ -220,6 +221,7 @@ class State:
             self._writes.discard((call.step, call.position))
         if isinstance(entry, DecisionEntry):
             self.belongs_elsewhere = False
+            self.has_approved_a_repeat |= "repeat" in call.cleared
 
     def _step(self, number: int) -> Step:
         if number > len(self.steps):

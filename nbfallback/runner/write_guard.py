@@ -6,9 +6,8 @@ about where the two runs came from: the same prompt, or the same notebook cell.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from nbfallback.runner.context import BatchScope
 from nbfallback.runner.recorder import RunRecorder
@@ -94,7 +93,7 @@ class WriteGuard:
         state, header = recorder.state, recorder.state.header
         self._call, self._run_id = call, recorder.id
         self._searches = batch.searches if batch else {}
-        self._was_asked = any("repeat" in each.cleared for each in state.calls)
+        self._was_asked = state.has_approved_a_repeat
         self._new = NewWrite(
             tool=call.name,
             fingerprint=fingerprint,
@@ -136,25 +135,18 @@ class WriteGuard:
 
     def _repeats(self, db: Connection, new: NewWrite) -> Iterator["_WriteIndex"]:
         """The earlier writes that the rule objects to, from one search after another, the surest sign first."""
-        yield _WriteIndex(new, writes.writes_of_line(db, new.tool, new.line, self._run_id))
-        search = partial(self._search, db, new)
-        yield search(writes.writes_with_fingerprint, new.fingerprint)
-        yield search(writes.writes_for_prompt, new.prompt_key)
+        yield _WriteIndex(new, writes.find_writes(db, writes.by_line(new.line), self._run_id, new.tool))
+        searches = [writes.by_fingerprint(new.fingerprint), writes.by_prompt(new.prompt_key)]
         if new.cell and not new.is_named:
-            yield search(writes.writes_of_earlier_executions, new.cell)
+            searches.append(writes.by_earlier_executions(new.cell))
             if not new.text_has_written:
-                yield search(writes.writes_of_unknown_cells, new.cell)
-
-    def _search(
-        self, db: Connection, new: NewWrite, find: Callable[..., list[EarlierWrite]], wanted: object
-    ) -> "_WriteIndex":
-        key = find, new.tool, wanted
-        if key not in self._searches:
-            self._searches[key] = _WriteIndex(
-                new, [each for each in find(db, new.tool, wanted) if each.line != new.line]
-            )
-        found: _WriteIndex = self._searches[key]
-        return found
+                searches.append(writes.by_unknown_cells(new.cell, new.tool))
+        for search in searches:
+            key = search, new.tool, new.cell
+            if key not in self._searches:
+                found = writes.find_writes(db, search, self._run_id, new.tool)
+                self._searches[key] = _WriteIndex(new, [write for write in found if write.line != new.line])
+            yield self._searches[key]
 
 
 class _WriteIndex:

@@ -95,21 +95,29 @@ _WRITES = """SELECT runs.run_id, runs.line, runs.prompt_key, runs.batch, call.at
     JOIN records AS response ON response.run_id = runs.run_id AND response.key = 'step:' || call.step || ':response'
     LEFT JOIN records AS result ON result.run_id = runs.run_id
         AND result.key = 'step:' || call.step || ':call:' || call.position || ':result'
-    WHERE runs.wrote = 1 AND call.inherited = 0 AND coalesce(result.outcome, '') <> 'error'
+    WHERE runs.wrote = 1 AND runs.run_id <> ? AND call.inherited = 0 AND coalesce(result.outcome, '') <> 'error'
         AND (call.kind = 'intent' AND (call.fingerprint IS NOT NULL OR call.name = ?)
             OR call.kind = 'result' AND call.effect = 'write' AND call.outcome IN ('reused', 'supplied'))"""
 
 
-def _find(db: Connection, tool: str, condition: str, *parameters: Any) -> list[EarlierWrite]:
+class Search(NamedTuple):
+    """Which runs or calls to look at."""
+
+    condition: str
+    parameters: tuple[Any, ...]
+
+
+def find_writes(db: Connection, search: Search, run_id: str, tool: str) -> list[EarlierWrite]:
+    """The writes of runs other than `run_id`, which is about to call `tool`."""
     writes = []
-    rows = db.query(f"{_WRITES} AND {condition}", [tool, *parameters])
-    for run_id, line, prompt_key, batch, at, fingerprint, position, response_body, result_body in rows:
+    rows = db.query(f"{_WRITES} AND {search.condition}", [run_id, tool, *search.parameters])
+    for other_run, line, prompt_key, batch, at, fingerprint, position, response_body, result_body in rows:
         response = decode_entry(response_body)
         assert isinstance(response, ResponseEntry)
         call = response.message.tool_calls[position]
         result = decode_entry(result_body) if result_body else None
         write = EarlierWrite(
-            run_id=run_id,
+            run_id=other_run,
             line=line,
             prompt_key=prompt_key,
             batch=batch,
@@ -124,31 +132,30 @@ def _find(db: Connection, tool: str, condition: str, *parameters: Any) -> list[E
     return writes
 
 
-def writes_of_line(db: Connection, tool: str, line: str, run_id: str) -> list[EarlierWrite]:
-    """Those of the line's other runs."""
-    return _find(db, tool, "runs.line = ? AND runs.run_id <> ?", line, run_id)
+def by_line(line: str) -> Search:
+    return Search("runs.line = ?", (line,))
 
 
-def writes_with_fingerprint(db: Connection, tool: str, fingerprint: str) -> list[EarlierWrite]:
-    return _find(db, tool, "call.fingerprint = ?", fingerprint)
+def by_fingerprint(fingerprint: str) -> Search:
+    return Search("call.fingerprint = ?", (fingerprint,))
 
 
-def writes_for_prompt(db: Connection, tool: str, prompt_key: str) -> list[EarlierWrite]:
-    return _find(db, tool, "runs.prompt_key = ?", prompt_key)
+def by_prompt(prompt_key: str) -> Search:
+    return Search("runs.prompt_key = ?", (prompt_key,))
 
 
-def writes_of_earlier_executions(db: Connection, tool: str, cell: CellExecution) -> list[EarlierWrite]:
+def by_earlier_executions(cell: CellExecution) -> Search:
     # Two ranges of the index, because `<>` would read every row of a long loop for each of its writes.
     lines = """SELECT line FROM cells WHERE cell = ? AND execution < ?
         UNION ALL SELECT line FROM cells WHERE cell = ? AND execution > ?"""
-    return _find(db, tool, f"runs.line IN ({lines})", cell.cell, cell.execution, cell.cell, cell.execution)
+    return Search(f"runs.line IN ({lines})", (cell.cell, cell.execution, cell.cell, cell.execution))
 
 
-def writes_of_unknown_cells(db: Connection, tool: str, cell: CellExecution) -> list[EarlierWrite]:
-    """Those of this tool that this kernel has not replayed, and whose cell can't be told from this one by its id."""
+def by_unknown_cells(cell: CellExecution, tool: str) -> Search:
+    """The tool's writes that this kernel has not replayed, and whose cell can't be told from this one by its id."""
     lines = """SELECT line FROM cells GROUP BY line
         HAVING max(CASE WHEN kernel = ? OR (has_id = 1 AND ? = 1) THEN 1 ELSE 0 END) = 0"""
-    return _find(db, tool, f"call.name = ? AND runs.line IN ({lines})", tool, cell.kernel, int(cell.has_id))
+    return Search(f"call.name = ? AND runs.line IN ({lines})", (tool, cell.kernel, int(cell.has_id)))
 
 
 # A run's descendants are its follow-ups and forks, and theirs in turn.
