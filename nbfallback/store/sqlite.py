@@ -11,6 +11,7 @@ import os
 import shutil
 import sqlite3
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
@@ -20,7 +21,7 @@ from typing import Any
 from urllib.parse import quote
 from weakref import WeakSet
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, lock_descriptor, unlock_descriptor
 
 from nbfallback import clock
 from nbfallback.errors import JournalError, UsageError
@@ -30,6 +31,7 @@ from nbfallback.text import nearest_file
 
 DEFAULT_FOLDER = ".nbfallback"
 DEFAULT_PATH = Path(DEFAULT_FOLDER, "journal.db")
+POLL_SECONDS = 0.002
 PROBE_WAIT = 0.03
 """Whoever probes a dead process's lock holds it for an instant. Waiting this long tells a prober from an owner."""
 
@@ -181,7 +183,7 @@ class FileDriver:
         self.mutex = threading.RLock()
         self._path = path
         self._lock_folder = Path(f"{path}-live")
-        self._transaction_lock = _file_lock(self._lock_folder / "transaction")
+        self._has_turn = False
         self._alive_lock: BaseFileLock | None = None
         self._seen_alive: set[str] = set()
         self._db: SqliteConnection | None = None
@@ -230,17 +232,38 @@ class FileDriver:
             if not self._path.is_file():
                 raise JournalError(f"{self.name} is not a file. Name one, such as {self._path / 'journal.db'}.")
             self._is_writable = os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
-        if not self._is_writable:
+        if self._has_turn or not self._is_writable:
             yield
             return
+        lock_file = self._open_lock_file()
         try:
-            held = self._transaction_lock.acquire(timeout=LOCK_WAIT)
-        except TimeoutError:
-            raise JournalError(f"The journal {self.name} {_STAYED_LOCKED}.") from None
+            self._wait_for(lock_file)
+            self._has_turn = True
+            yield
+        finally:
+            self._has_turn = False
+            with suppress(OSError):  # Closing is not enough while a subprocess that is starting shares the file.
+                unlock_descriptor(lock_file)
+            os.close(lock_file)
+
+    def _open_lock_file(self) -> int:
+        path = f"{self._lock_folder}/transaction"
+        try:
+            if not os.path.exists(path):
+                self._lock_folder.mkdir(exist_ok=True)
+            return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise self._no_lock_file(error) from error
-        with held:
-            yield
+
+    def _wait_for(self, lock_file: int) -> None:
+        deadline = time.monotonic() + LOCK_WAIT
+        try:
+            while not lock_descriptor(lock_file, blocking=False):
+                if time.monotonic() > deadline:
+                    raise JournalError(f"The journal {self.name} {_STAYED_LOCKED}.")
+                time.sleep(POLL_SECONDS)
+        except OSError as error:
+            raise self._no_lock_file(error) from error
 
     def _no_lock_file(self, error: OSError) -> JournalError:
         return JournalError(
@@ -341,7 +364,7 @@ class FileDriver:
 
 def _file_lock(path: Path) -> BaseFileLock:
     """A lock that the operating system frees when its process dies, however it dies."""
-    return FileLock(path, thread_local=False, poll_interval=0.002)
+    return FileLock(path, thread_local=False, poll_interval=POLL_SECONDS)
 
 
 def _file_id(path: str) -> tuple[int, int] | None:
@@ -373,8 +396,8 @@ def _create_file(path: Path) -> None:
         ) from error
 
 
-# A fork waits until no transaction is open. Otherwise the child would inherit SQLite's belief that one is.
-# filelock has hooks too. It is imported above, so ours run first, while a transaction can still release its lock.
+# A fork waits until no transaction is open. Otherwise the child would inherit the transaction and its lock.
+# filelock has hooks too. It is imported above, so ours run first, while a transaction can still use it.
 _file_drivers: WeakSet[FileDriver] = WeakSet()
 _one_fork_at_a_time = threading.Lock()
 _held_for_fork = ExitStack()
