@@ -16,8 +16,8 @@ from nbfallback.journal import Journal, PathLike
 from nbfallback.messages import Message, Request
 from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
-from nbfallback.providers.candidates import default_model
-from nbfallback.run import Run, execute
+from nbfallback.providers.registry import default_model
+from nbfallback.run import AsyncRunStream, Run, RunStream, execute
 from nbfallback.runner.config import AgentConfig, OnRepeat, Options, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
 from nbfallback.runner.identity import propose, require_same
@@ -25,10 +25,9 @@ from nbfallback.runner.loop import RunRequest
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
 from nbfallback.store.queries import has_run
-from nbfallback.streams import AsyncRunStream, RunStream
 from nbfallback.text import did_you_mean, plural, well_formed
+from nbfallback.tools import Tool
 from nbfallback.tools.functions import Toolbox, make_toolbox
-from nbfallback.tools.tool import Tool
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -267,7 +266,7 @@ class Agent:
         self, frame: Any, template: str, variables: Mapping[str, Any] | None, on_repeat: OnRepeat | None, **options: Any
     ) -> "Batch":
         # These import pandas, which a single run does without.
-        from nbfallback.batch.rows import Rows
+        from nbfallback.batch.plan import Rows
         from nbfallback.batch.scheduler import Batch
 
         self.partial, config = None, self._config

@@ -84,7 +84,7 @@ def _note(text: str) -> None:
 
 def _run(options: Options) -> None:
     from nbfallback.agent import Agent
-    from nbfallback.providers.candidates import default_model
+    from nbfallback.providers.registry import default_model
 
     models = flags.split_commas(options.model)
     if not models and not options.after:

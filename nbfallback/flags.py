@@ -264,7 +264,7 @@ def _resolve(
     options: Options, models: Sequence["str | Model"], fallbacks: Sequence["str | Model"], default_timeout: float | None
 ) -> list["Model"]:
     """The candidates in order, with a model in place of each spec."""
-    from nbfallback.providers.candidates import resolve_candidates
+    from nbfallback.providers.registry import resolve_candidates
 
     candidates = [*models, *fallbacks]
     _require_changeable(options, candidates)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbfallback.errors import JournalError, require_number
 from nbfallback.run import Run
-from nbfallback.runner import transcript
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
+from nbfallback.runner.view import conversation_table
 from nbfallback.store import queries, retention, tables
 from nbfallback.store.export import Imported, export_runs, import_runs
 from nbfallback.store.sqlite import DEFAULT_FOLDER
@@ -154,7 +154,7 @@ class Journal:
 
     def messages(self, run_id: str | Run) -> "DataFrame":
         """A run's conversation, with the earlier turns of a follow-up."""
-        return transcript.messages(RunRecorder.load(self._existing(), _id_of(run_id)))
+        return conversation_table(RunRecorder.load(self._existing(), _id_of(run_id)))
 
     def sql(self, query: str, parameters: Sequence[Any] = ()) -> "DataFrame":
         """A read-only query over `runs`, `records`, `attempts` and `tool_calls`, with `?` for parameters."""

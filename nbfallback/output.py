@@ -7,7 +7,7 @@ from typing import Any
 from nbfallback.errors import UsageError
 from nbfallback.messages import OutputSpec
 from nbfallback.text import clip
-from nbfallback.tools.tool import complaints, normalise
+from nbfallback.tools import complaints, normalise
 
 _FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 

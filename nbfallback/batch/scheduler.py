@@ -16,9 +16,8 @@ from msgspec.structs import replace
 
 from nbfallback import clock
 from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
-from nbfallback.batch.plan import Job, Plan
+from nbfallback.batch.plan import Job, Plan, Rows
 from nbfallback.batch.progress import BatchProgress, ProgressCounter
-from nbfallback.batch.rows import Rows
 from nbfallback.batch.table import table
 from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_number

@@ -19,12 +19,12 @@ from nbfallback.flags import Flag, Options, Parser, split_commas
 from nbfallback.journal import Journal
 from nbfallback.notebook.outcome import NoRun
 from nbfallback.notebook.settings import Settings
-from nbfallback.providers.candidates import default_model
 from nbfallback.providers.model import Model
+from nbfallback.providers.registry import default_model
 from nbfallback.run import Run
 from nbfallback.text import did_you_mean
+from nbfallback.tools import Tool, require_effect
 from nbfallback.tools.functions import tool
-from nbfallback.tools.tool import Tool, require_effect
 
 Namespace = Mapping[str, Any]
 

@@ -17,8 +17,7 @@ from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import Slot, open_views
 from nbfallback.prompts import Template
-from nbfallback.providers.candidates import resolve_candidates
-from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers
+from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers, resolve_candidates
 from nbfallback.render import Extras, dry_run
 from nbfallback.run import Run
 from nbfallback.text import did_you_mean, plural
@@ -105,7 +104,7 @@ def _ask_once(
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
     from pandas import DataFrame, Series
 
-    from nbfallback.batch.rows import Rows
+    from nbfallback.batch.plan import Rows
     from nbfallback.notebook.progress import run_batch
 
     namespace = settings.namespace

@@ -21,7 +21,7 @@ from nbfallback.run import Run
 from nbfallback.simulator.faults import FAULT_NAMES
 from nbfallback.simulator.model import NAMES
 from nbfallback.store.queries import recent_models, recent_run_ids
-from nbfallback.tools.tool import EFFECTS, Tool
+from nbfallback.tools import EFFECTS, Tool
 
 Suggestions = dict[str, str]
 """Each text, and what kind of thing it names."""

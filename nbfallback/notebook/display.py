@@ -32,9 +32,8 @@ from nbfallback.notebook.widgets import (
 from nbfallback.render import Bundle, Extras, mimebundle, notice
 from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import MOST_QUESTIONS
-from nbfallback.run import Run
+from nbfallback.run import Run, RunStream
 from nbfallback.runner.decisions import Question
-from nbfallback.streams import RunStream
 
 MOST_DISPLAYS_WITH_BUTTONS = 20
 DOUBLE_CLICK_SECONDS = 0.8

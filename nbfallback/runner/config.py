@@ -10,7 +10,7 @@ from nbfallback.output import Output
 from nbfallback.providers.model import identity_of
 from nbfallback.store.records import CandidateInfo, RequestEntry, digest
 from nbfallback.text import clip, did_you_mean
-from nbfallback.tools.tool import Tool
+from nbfallback.tools import Tool
 
 OnRepeat = Literal["ask", "approve", "reuse"]
 

@@ -15,12 +15,12 @@ from nbfallback.errors import JournalError, LimitError
 from nbfallback.events import RunStarted, TextDelta
 from nbfallback.fallback.policy import is_retryable
 from nbfallback.runner import branches
+from nbfallback.runner.branches import Rechecker
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import ClaimHolder, RunContext, in_worker_thread
 from nbfallback.runner.decisions import decide, open_questions, paused
 from nbfallback.runner.identity import require_same
 from nbfallback.runner.model_step import ModelStep
-from nbfallback.runner.recheck import Rechecker
 from nbfallback.runner.recorder import CLAIM_TRIES, OvertakenError, RunRecorder
 from nbfallback.runner.session import current_session
 from nbfallback.runner.state import Call, State

@@ -27,7 +27,7 @@ from nbfallback.runner.state import Call
 from nbfallback.runner.write_guard import WriteGuard
 from nbfallback.store.records import IntentEntry, QuestionEntry, RaisedEntry, ResultEntry, digest
 from nbfallback.text import clip, did_you_mean
-from nbfallback.tools.tool import Tool
+from nbfallback.tools import Tool
 from nbfallback.values import describe_exception, result_parts
 
 PARALLEL_CALLS = 16

@@ -1,17 +1,19 @@
-"""A run, to look at. `Run` adds what can be done with it."""
+"""A run, to look at: its facts, its warnings and its conversation as a table. `Run` adds what can be done with it."""
 
 import json
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbfallback.errors import ModelError, RunUnfinishedError
-from nbfallback.messages import Attempt, FinishReason, Usage
+from nbfallback.messages import Attempt, FinishReason, Image, Part, Reasoning, Text, ToolCall, Usage
 from nbfallback.output import unfenced
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.decisions import Question, open_questions
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
 from nbfallback.store.records import Status
+from nbfallback.store.tables import frame
 from nbfallback.text import clip, first_few, signature
 from nbfallback.values import Answer, is_partial
 
@@ -228,3 +230,73 @@ class RunView(Answer):
 
 def describe_calls(calls: Iterable[Call]) -> str:
     return first_few([signature(call.name, call.arguments, 60) for call in calls])
+
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class TranscriptRow(NamedTuple):
+    run_id: str
+    step: int
+    role: str
+    kind: str
+    name: str | None
+    """The model that spoke, or the tool."""
+    content: str
+
+
+def _rows(state: State) -> Iterator[TranscriptRow]:
+    run_id = state.header.run_id
+    for part in state.request.prompt.parts:
+        yield TranscriptRow(run_id, 0, "user", *_describe(part, None))
+    for step in state.steps:
+        if step.response is None:
+            continue
+        for part in step.response.message.parts:
+            if not isinstance(part, Text | Reasoning) or part.text:
+                yield TranscriptRow(run_id, step.number, "assistant", *_describe(part, step.response.model))
+        for call in step.calls:
+            if call.result:
+                yield TranscriptRow(run_id, step.number, "tool", "tool_result", call.name, call.result.content)
+        if step.repair:
+            yield TranscriptRow(run_id, step.number, "user", "repair", None, step.repair)
+
+
+def _describe(part: Part, model: str | None) -> tuple[str, str | None, str]:
+    if isinstance(part, Image):
+        return "image", model, f"{part.media_type}, {len(part.data):,} bytes"
+    if isinstance(part, ToolCall):
+        return "tool_call", part.name, part.arguments
+    assert isinstance(part, Text | Reasoning)
+    return "text" if isinstance(part, Text) else "reasoning", model, part.text
+
+
+def _system(state: State) -> list[TranscriptRow]:
+    system = state.request.system
+    return [TranscriptRow(state.header.run_id, 0, "system", "text", None, system)] if system else []
+
+
+def conversation_table(recorder: RunRecorder) -> "DataFrame":
+    """The whole conversation, a follow-up's earlier turns included."""
+    turns = [*recorder.earlier_turns, recorder.state]
+    return frame(TranscriptRow._fields, [*_system(recorder.state), *(row for turn in turns for row in _rows(turn))])
+
+
+def diff_table(this: State, other: State) -> "DataFrame":
+    """Two runs, lined up by step and by kind of part."""
+    slots: dict[tuple[int, str, str], tuple[list[str], list[str]]] = {}
+    for side, state in enumerate((this, other)):
+        for step in state.steps:
+            if step.response:
+                slots.setdefault((step.number, "assistant", "model"), ([], []))[side].append(step.response.model)
+        for row in [*_system(state), *_rows(state)]:
+            text = f"{row.name}: {row.content}" if row.kind.startswith("tool") else row.content
+            slots.setdefault((row.step, row.role, row.kind), ([], []))[side].append(text)
+    order = ["system", "assistant", "tool", "user"]
+    rows = [
+        (*slot, ours, theirs, ours == theirs)
+        for slot in sorted(slots, key=lambda slot: (slot[0], order.index(slot[1])))
+        for ours, theirs in zip_longest(*slots[slot])
+    ]
+    return frame(["step", "role", "kind", "this", "other", "same"], rows)

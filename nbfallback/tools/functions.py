@@ -16,15 +16,7 @@ from nbfallback.messages import Json, ToolSpec
 from nbfallback.providers import keys
 from nbfallback.store.records import Effect, digest
 from nbfallback.text import clip, well_formed
-from nbfallback.tools.tool import (
-    KEY_PARAMETER,
-    Tool,
-    canonical,
-    complaints,
-    normalise,
-    require_effect,
-    require_valid_name,
-)
+from nbfallback.tools import KEY_PARAMETER, Tool, canonical, complaints, normalise, require_effect, require_valid_name
 from nbfallback.values import describe_exception, encode_result
 
 P = ParamSpec("P")

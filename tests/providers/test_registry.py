@@ -4,8 +4,7 @@ import pytest
 
 from nbfallback import ModelError, UsageError, register_provider, resolve_model
 from nbfallback.messages import Usage
-from nbfallback.providers.candidates import resolve_candidates
-from nbfallback.providers.registry import split_spec
+from nbfallback.providers.registry import resolve_candidates, split_spec
 from tests.support.asking import ask, error_of, reply_to
 from tests.support.upstream import DONE, Upstream, answer, refusal, stream, text, usage
 from tests.support.vendors import Anthropic
