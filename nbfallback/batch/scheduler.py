@@ -215,7 +215,7 @@ class Batch:
         has_lasted = clock.monotonic() - self._failing_since > SECONDS_TO_STOP
         if self._failures_in_a_row >= FAILURES_TO_STOP and (has_lasted or not self._counter.has_answers):
             message = (
-                f"{self._failures_in_a_row} rows running have failed. The last:\n{self._last_error}\n"
+                f"{self._failures_in_a_row} rows have failed one after another. The last:\n{self._last_error}\n"
                 "Put that right, then run it again: it goes on with the rows that were not tried."
             )
             self._executor.halt(LimitError(message))

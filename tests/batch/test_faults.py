@@ -92,7 +92,7 @@ def test_a_journal_that_goes_away_stops_the_batch(tmp_path):
 def test_a_batch_in_which_nothing_works_gives_up_but_goes_further_next_time():
     model = failing({str(n): fail(400) for n in range(50)})
     agent = Agent(model)
-    with pytest.raises(LimitError, match=r"(?s)32 rows running have failed.*400"):
+    with pytest.raises(LimitError, match=r"(?s)32 rows have failed one after another.*400"):
         agent.map(numbers(60), "{n}", jobs=1)
     assert model.request_count == 32
     assert agent.map(numbers(60), "{n}", jobs=1)["status"].value_counts().to_dict() == {"failed": 50, "done": 10}
