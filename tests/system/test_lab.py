@@ -5,6 +5,7 @@ import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
+from tests.support import mail
 from tests.support.lab import lab, lab_server  # noqa: F401
 from tests.support.upstream import HANG, Upstream, answer, refusal, stream, text, whole
 
@@ -194,3 +195,18 @@ def test_markup_from_outside_is_inert_and_loads_nothing(notebook):
         assert page.page.evaluate("window.ran") is None
         assert page.outside_requests == []
         assert images.requests == []
+
+
+def test_an_edited_cell_shows_the_earlier_call_beside_the_new_one_and_one_click_settles_it(notebook):
+    page = notebook("%%agent model --tools send\nEmial ann", setup=mail.SETUP)
+    expect(page.run(1)).to_contain_text("sent to ann")
+    page.cell(1).locator(".cm-content").fill("%%agent model --tools send\nEmail ann")
+    output = page.run(1)
+    earlier, now = output.get_by_text("Earlier:"), output.get_by_text("Now:")
+    expect(earlier).to_be_visible()
+    assert earlier.bounding_box()["y"] == now.bounding_box()["y"]
+    assert earlier.bounding_box()["x"] < now.bounding_box()["x"]
+    button(output, "Reuse result").click()
+    expect(output).to_contain_text("Answered")
+    expect(output).to_contain_text("reused")
+    expect(output.get_by_role("button")).to_have_count(0)
