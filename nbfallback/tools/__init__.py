@@ -51,7 +51,7 @@ class Tool:
             values = json.loads(arguments.strip() or "{}")
         except (ValueError, RecursionError) as error:
             raise ToolError(f"Bad arguments for {self.name}: they are not JSON: {error}") from None
-        schema = {"type": "object", **self.spec.parameters}
+        schema = self.spec.parameters
         # With an empty registry, a `$ref` is never fetched from the network.
         validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
         problems = [f"{error.json_path}: {clip(error.message, 200)}" for error in validator.iter_errors(values)]
@@ -81,6 +81,18 @@ def require_effect(effect: str) -> None:
     if effect not in EFFECTS:
         hint = did_you_mean(str(effect), EFFECTS)
         raise UsageError(f"A tool's effect is 'read', 'idempotent' or 'write', not {effect!r}.{hint}")
+
+
+def require_object_schema(schema: Any) -> None:
+    from jsonschema.exceptions import SchemaError
+    from jsonschema.validators import Draft202012Validator, validator_for
+
+    if not (isinstance(schema, dict) and schema.get("type") == "object"):
+        raise UsageError('parameters is the JSON Schema of an object: {"type": "object", "properties": {...}}.')
+    try:
+        validator_for(schema, Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise UsageError(f"parameters is no valid JSON Schema: {error.json_path}: {error.message}.") from None
 
 
 def require_valid_name(name: str) -> None:

@@ -16,7 +16,16 @@ from nbfallback.messages import Json, ToolSpec
 from nbfallback.providers import keys
 from nbfallback.store.records import Effect, digest
 from nbfallback.text import clip, well_formed
-from nbfallback.tools import KEY_PARAMETER, Tool, canonical, complaints, normalise, require_effect, require_valid_name
+from nbfallback.tools import (
+    KEY_PARAMETER,
+    Tool,
+    canonical,
+    complaints,
+    normalise,
+    require_effect,
+    require_object_schema,
+    require_valid_name,
+)
 from nbfallback.values import describe_exception, encode_result
 
 P = ParamSpec("P")
@@ -148,8 +157,7 @@ def tool(
         if name or description:
             raise UsageError("name and description go with parameters. Without it, the function's own are used.")
         return FunctionTool(fn, effect, approval)
-    if not (isinstance(parameters, dict) and parameters.get("type") == "object"):
-        raise UsageError('parameters is the JSON Schema of an object: {"type": "object", "properties": {...}}.')
+    require_object_schema(parameters)
     spec = ToolSpec(name or _name_of(fn), description or inspect.getdoc(fn) or "", normalise(parameters))
     return Tool(spec, effect, fn, approval)
 

@@ -1,11 +1,13 @@
 """A conversation moves between any two providers, each of which enforces its own rules."""
 
+from base64 import b64encode
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbfallback import Agent, ModelError, tool
-from nbfallback.messages import Message, Reasoning, Request, Text, ToolCall, ToolResult
+from nbfallback.messages import Image, Message, Reasoning, Request, Text, ToolCall, ToolResult
 from nbfallback.providers.wire.openai_chat import RequestWriter
 from tests.support.asking import ask, body_for, error_of, user
 from tests.support.upstream import Upstream, refusal
@@ -113,3 +115,18 @@ async def test_a_turn_that_two_branches_share_gets_each_ones_result():
     start = user("hi"), Message("assistant", (ToolCall("a", "add"),))
     for content in ("old", "new"):
         assert (await body_for("groq/m", Request((*start, results(content)))))["messages"][-1]["content"] == content
+
+
+@pytest.mark.parametrize("vendor", VENDORS, ids=provider_of)
+async def test_an_image_in_a_tools_result_reaches_the_model(vendor):
+    image = Image("image/gif", b"GIF89a picture")
+
+    @tool(effect="read")
+    def add(a: int, b: int):
+        return [a + b, image]
+
+    with Upstream(vendor) as server:
+        agent = Agent(server.model(vendor.spec), tools=[add])
+        assert (await agent.arun("Add these.")).text == "done"
+        assert (await agent.arun("Add these.")).replayed
+    assert server.requests[-1].body.count(b64encode(image.data)) == 2

@@ -16,8 +16,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbfallback import Agent, UsageError, resolve_model, tool
-from nbfallback.messages import ToolCall
+from nbfallback import Agent, RunPausedError, UsageError, resolve_model, tool
+from nbfallback.messages import ToolCall, ToolSpec
 from nbfallback.simulator import call, simulate
 from nbfallback.values import LONGEST_RESULT
 
@@ -222,3 +222,36 @@ leaves = st.none() | st.floats() | st.integers() | st.text(st.characters()) | st
 @given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(leaves, inner) | st.frozensets(leaves)))
 def test_any_value_survives_the_journal(value):
     assert "can't be shown" not in returning(lambda: value)
+
+
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "result"),
+    [({"n": 2}, "4"), ({"n": 0}, "$.n: 0 is less than the minimum of 1"), ({}, "'n' is a required property")],
+)
+def test_a_tool_can_be_made_from_a_json_schema(arguments, result):
+    double = tool(lambda **given: given["n"] * 2, effect="read", name="double", description="Twice.", parameters=SCHEMA)
+    model = simulate(call(double, **arguments), "{result}")
+    assert Agent(model, tools=[double]).run("go").text.endswith(result)
+    assert model.requests[0].tools == (ToolSpec("double", "Twice.", SCHEMA),)
+
+
+def test_a_tool_from_a_schema_is_guarded_like_any_other():
+    keys = []
+
+    async def pay(n, idempotency_key):
+        keys.append(idempotency_key)
+
+    agent = Agent(simulate(call("pay", n=1), "done"), tools=[tool(pay, effect="write", parameters=SCHEMA)])
+    agent.run("go")
+    with pytest.raises(RunPausedError, match="already done"):
+        agent.run("again")
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize("parameters", [{"type": "string"}, "n: int", {"type": "object", "properties": 3}])
+def test_a_schema_that_is_none_is_refused_at_once(parameters):
+    with pytest.raises(UsageError, match="JSON Schema"):
+        tool(print, effect="read", parameters=parameters)
