@@ -216,6 +216,8 @@ class FileDriver:
         with self.mutex:
             if not self.is_current():
                 raise JournalError(f"The journal {self.name} was deleted or replaced while in use. Run again.")
+            if not self._is_writable:
+                self._db = None  # Look again: the user may have made it writable since.
             if self._db is None:
                 _create_file(self._path)
             with self._turn():
