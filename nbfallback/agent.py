@@ -17,7 +17,7 @@ from nbfallback.messages import Message, Request
 from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
 from nbfallback.providers.registry import default_model
-from nbfallback.run import AsyncRunStream, Run, RunStream, execute
+from nbfallback.run import AsyncRunStream, Run, RunStream, execute, warn_about
 from nbfallback.runner.config import AgentConfig, OnRepeat, Options, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
 from nbfallback.runner.identity import propose, require_same
@@ -143,7 +143,7 @@ class Agent:
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
         request = self._request(prompt_message(prompt, attach), run_id, sample, after)
-        return _warn_about(_block(request, _new_context(on_event)))
+        return warn_about(_block(request, _new_context(on_event)))
 
     async def arun(
         self,
@@ -160,7 +160,7 @@ class Agent:
         context = _new_context(on_event)
         # A follow-up reads its parent from the journal, which must not hold up the event loop.
         request = make_request() if after is None else await in_worker_thread(make_request)
-        return _warn_about(await execute(request, context))
+        return warn_about(await execute(request, context))
 
     def stream(
         self,
@@ -188,12 +188,12 @@ class Agent:
 
     def resume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
-        return _warn_about(_block(self._request_to_resume(run), _resume_context(on_event)))
+        return warn_about(_block(self._request_to_resume(run), _resume_context(on_event)))
 
     async def aresume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """The async form of `resume`."""
         request = await in_worker_thread(partial(self._request_to_resume, run))
-        return _warn_about(await execute(request, _resume_context(on_event)))
+        return warn_about(await execute(request, _resume_context(on_event)))
 
     def stream_resume(self, run: Run | str) -> RunStream:
         """Like `resume`, giving the events as they happen."""
@@ -232,7 +232,7 @@ class Agent:
             result = batch.run(on_progress or _ignore)
         finally:
             self.partial = batch.partial
-        _warn_about_failed_writes(batch, on_progress)
+        _warn_about_unmade_writes(batch, on_progress)
         return result
 
     async def amap(
@@ -253,7 +253,7 @@ class Agent:
             result = await batch.arun(on_progress or _ignore)
         finally:
             self.partial = batch.partial
-        _warn_about_failed_writes(batch, on_progress)
+        _warn_about_unmade_writes(batch, on_progress)
         return result
 
     def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
@@ -371,15 +371,8 @@ def _ignore(progress: "BatchProgress") -> None:
     pass
 
 
-def _warn_about(run: Run) -> Run:
-    """A Python caller may never look at the card, which is where these would show."""
-    for warning in run.warnings:
-        warnings.warn(f"Run {run.id!r}: {warning}", NbfallbackWarning, stacklevel=3)
-    return run
-
-
-def _warn_about_failed_writes(batch: "Batch", on_progress: OnProgress | None) -> None:
-    """A caller that follows the progress has seen these rows counted as failed."""
-    if batch.failed_writes and on_progress is None:
-        message = f"A write failed in {plural(batch.failed_writes, 'row')}: see `error`. Running it again tries those."
+def _warn_about_unmade_writes(batch: "Batch", on_progress: OnProgress | None) -> None:
+    """A caller that follows the progress has seen these rows counted."""
+    if batch.unmade_writes and on_progress is None:
+        message = f"A call failed or waits for a decision in {plural(batch.unmade_writes, 'row')}: see `error`."
         warnings.warn(message, NbfallbackWarning, stacklevel=3)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbfallback.errors import JournalError, require_number
 from nbfallback.run import Run
+from nbfallback.runner.branches import latest_retry
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
 from nbfallback.runner.view import conversation_table
@@ -61,6 +62,8 @@ class Journal:
 
     def __getitem__(self, run_id: str) -> Run:
         recorder = RunRecorder.load(self._existing(), _id_of(run_id))
+        if recorder.state.is_named and recorder.id == recorder.line:  # A name stands for the latest try.
+            recorder = latest_retry(recorder)
         return Run(recorder, current_session().recall(recorder.store, recorder.state.header))
 
     def __contains__(self, run_id: object) -> bool:
@@ -176,8 +179,8 @@ class Journal:
     def delete(self, runs: str | Run | Iterable[str | Run], *, force: bool = False) -> list[str]:
         """Delete runs with their branches and follow-ups, and return the ids.
 
-        `force` is needed for a run that is live or waits for a decision. A deleted run's writes are
-        forgotten, so running its cell again repeats them.
+        `force` is needed for a run that is live or waits for a decision, and for a follow-up that wrote. A deleted
+        run's writes are forgotten, so running its cell again repeats them.
         """
         return retention.delete_runs(self._existing(), self._ids(runs), force)
 

@@ -1,6 +1,8 @@
 """A run: what can be done with it, and its events as they happen. Leaving a stream early interrupts its run."""
 
 import asyncio
+import inspect
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 
 from nbfallback.blocking import Cancelled, Task, block_on
-from nbfallback.errors import NbfallbackError, RunUnfinishedError, UsageError
+from nbfallback.errors import NbfallbackError, NbfallbackWarning, RunUnfinishedError, UsageError
 from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.providers.model import Model
@@ -197,6 +199,7 @@ class Run(RunView):
             return
         request, context = RunRequest(self.recorder.first_of_line(), config), RunContext()
         block_on(lambda task: execute(request, replace(context, calling_thread=task), self._follow))
+        warn_about(self)
 
     def _follow(self, run: "Run") -> None:
         self.recorder, self.config, self.info = run.recorder, run.config, run.info
@@ -209,6 +212,16 @@ class Run(RunView):
 
 def _listed(questions: list[Question]) -> str:
     return ", ".join(f"{question.position}: {question.tool}" for question in questions)
+
+
+def warn_about(run: Run) -> Run:
+    """A Python caller may never look at the card, which is where these would show."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("nbfallback."):  # Point at the user's own line.
+        frame, level = frame.f_back, level + 1
+    for warning in run.warnings:
+        warnings.warn(f"Run {run.id!r}: {warning}", NbfallbackWarning, stacklevel=level)
+    return run
 
 
 async def execute(request: RunRequest, context: RunContext, on_run: Callable[[Run], None] | None = None) -> Run:
@@ -283,7 +296,7 @@ class RunStream(_Stream):
                 pass
         except Cancelled:
             raise RunUnfinishedError(LEFT_EARLY) from None
-        return self._task.result()
+        return warn_about(self._task.result())
 
 
 class AsyncRunStream(_Stream):
@@ -316,7 +329,7 @@ class AsyncRunStream(_Stream):
     async def result(self) -> Run:
         if self._task and (self._task.cancelled() or self._task.cancelling()):
             raise RunUnfinishedError(LEFT_EARLY)
-        return await self._started()
+        return warn_about(await self._started())
 
 
 class _AsyncEvents:

@@ -125,13 +125,11 @@ class BatchExecutor:
             proposed = propose(
                 self.store, config.agent, message, sample=config.sample, batch=config.id, duplicate=row.duplicate
             )
-            return _answered(
-                await execute(
-                    RunRequest(proposed, config.agent, is_new=row.is_new and not config.replay_only),
-                    context,
-                    runs.append,
-                )
-            )
+        except UsageError as error:  # Something is wrong with this row's own prompt.
+            return _stopped(None, error)
+        try:
+            request = RunRequest(proposed, config.agent, is_new=row.is_new and not config.replay_only)
+            return _answered(await execute(request, context, runs.append))
         except RunBusyError:
             raise
         except Exception as error:
@@ -204,7 +202,7 @@ class RowGate(Gate):
 
 def _answered(run: Run) -> RowOutcome:
     """A row has no card of its own, so whatever a card would point out goes into its `error`."""
-    caveats = [*run.warnings, *_failed_reads(run), *_reused_writes(run)]
+    caveats = [*run.warnings, *_failed_reads(run)]
     if run.finish_reason in EARLY_ENDINGS:
         caveats.append(EARLY_ENDINGS[run.finish_reason])
     return RowOutcome(
@@ -224,17 +222,6 @@ def _failed_reads(run: Run) -> list[str]:
     last_reads = {call.name: call.result for call in run.tool_calls if call.result and call.result.effect == "read"}
     failed = [result for result in last_reads.values() if result.outcome == "error"]
     return [f"The model answered after {result.name} raised {clip(result.content, 300)}" for result in failed]
-
-
-def _reused_writes(run: Run) -> list[str]:
-    """Those whose earlier call had other arguments, and so may have been for another row altogether."""
-    caveats = []
-    for call in run.tool_calls:
-        asked = call.last_answered
-        if call.result and call.result.outcome == "reused" and asked and asked.cause not in (None, "arguments"):
-            earlier = f"{call.name}({clip(asked.earlier_arguments or '', 200)})"
-            caveats.append(f"{call.name} was not called. It reused the result of {earlier}.")
-    return caveats
 
 
 def _stopped(run: Run | None, error: Exception) -> RowOutcome:

@@ -72,8 +72,8 @@ class Batch:
         """The jobs that another worker has, each with the time at which to look at it again."""
         self._failures_in_a_row, self._failing_since, self._last_error = 0, 0.0, ""
         self._workers = 0
-        self.failed_writes = 0
-        """How many rows were answered although their write failed."""
+        self.unmade_writes = 0
+        """How many rows are paused before a call, or were answered although their write failed."""
         self.partial: DataFrame | None = None
         """The rows so far, if it was interrupted or stopped."""
 
@@ -242,8 +242,8 @@ class Batch:
             self._executor.budget.spent.add(extra, outcome.model)
         self._keep(job, outcome)
         self._counter.count(job.outcome, job.rows)
-        if outcome.status == "failed" and outcome.text is not None:
-            self.failed_writes += job.rows
+        if outcome.status == "paused" or (outcome.status == "failed" and outcome.text is not None):
+            self.unmade_writes += job.rows
         if outcome.status == "failed" and outcome.text is None:
             if not self._failures_in_a_row:
                 self._failing_since = clock.monotonic()

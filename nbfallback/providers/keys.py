@@ -17,7 +17,7 @@ _watched_keys: set[str] = set()
 _SHORTEST_KEY = 12
 """Anything shorter is a placeholder, such as `ollama`, that a text may hold by chance."""
 _SECRET_NAME = re.compile(
-    r"API_?KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|(ACCESS|AUTH|API|BEARER|BOT)_?TOKEN", re.IGNORECASE
+    r"API_?KEY|SECRET(S|_?KEY)?(?![A-Z])|PASSWORD|PASSWD|PASSPHRASE|(ACCESS|AUTH|API|BEARER|BOT)_?TOKEN", re.IGNORECASE
 )
 # In lower case these are everyday words, as in a loop over tokens, so they count only as a setting is written.
 _SECRET_SETTING = re.compile(

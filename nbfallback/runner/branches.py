@@ -61,8 +61,11 @@ def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
     return recorder
 
 
-def retry(source: RunRecorder, calls: list[Call]) -> RunRecorder:
-    """The run that `source` was just before these calls, which are all of one step, began."""
+def retry(source: RunRecorder, calls: list[Call], is_stale: bool) -> RunRecorder:
+    """The run that `source` was just before these calls, which are all of one step, began.
+
+    If the data that their arguments came from has changed, they wait for approval.
+    """
     step, positions = calls[0].step, {call.position for call in calls}
 
     def keep(entry: Any) -> bool:
@@ -73,7 +76,10 @@ def retry(source: RunRecorder, calls: list[Call]) -> RunRecorder:
     recorder = _copy(source, source.state.request, keep, run_id=_retry_id(source))
     if source.state.is_fork:
         recorder.add(OriginEntry("fork", step))
-    recorder.add(OriginEntry("retry", step, calls[0].name, keys))
+    recorder.add(OriginEntry("retry", step, calls[0].name, idempotency_keys=keys, answer_id=source.state.answer_id))
+    if is_stale:
+        for call in calls:
+            recorder.add(QuestionEntry(*call.address, "approval", cause="stale"))
     return recorder
 
 
@@ -81,10 +87,11 @@ def _retry_id(source: RunRecorder) -> str:
     return digest(source.id, "retry")
 
 
-async def find_retry(source: RunRecorder) -> RunRecorder | None:
-    if not source.state.failed_calls:
-        return None
-    return await in_worker_thread(partial(RunRecorder.find, source.store, _retry_id(source)))
+def latest_retry(recorder: RunRecorder) -> RunRecorder:
+    """The last of the runs that have tried this one's failed calls again, or else this one."""
+    while recorder.state.failed_calls and (retried := RunRecorder.find(recorder.store, _retry_id(recorder))):
+        recorder = retried
+    return recorder
 
 
 async def keep_later_steps(recorder: RunRecorder) -> bool:
@@ -206,18 +213,19 @@ class Rechecker:
         """It stops at a run that is being worked on."""
         recorder, has_written = await self._receipt(recorder)
         left_behind: list[RunRecorder] = []
-        while recorder.status != "running":
-            if retried := await find_retry(recorder):
-                recorder = retried
-            elif has_written or recorder.state.wrote:
+        while True:
+            if recorder.state.failed_calls:
+                recorder = await in_worker_thread(partial(latest_retry, recorder))
+            if recorder.status == "running":
+                return Found(recorder)
+            if has_written or recorder.state.wrote:
                 stale = [call for call in self._reads(recorder) if await self._changed(recorder, call)]
                 return await self._describe(Found(recorder, tuple(left_behind), tuple(stale)))
-            elif fresh := await self._first_change(recorder):
-                left_behind.append(recorder)
-                recorder = await in_worker_thread(partial(branch, recorder, fresh))
-            else:
+            fresh = await self._first_change(recorder)
+            if fresh is None:
                 return await self._describe(Found(recorder, tuple(left_behind)))
-        return Found(recorder)
+            left_behind.append(recorder)
+            recorder = await in_worker_thread(partial(branch, recorder, fresh))
 
     async def _receipt(self, recorder: RunRecorder) -> tuple[RunRecorder, bool]:
         """The run of this line that wrote and True, or else this one and False."""
@@ -232,7 +240,7 @@ class Rechecker:
         recorder = found.recorder
         superseded: set[str] = set()
         if recorder.state.failed_calls:
-            superseded = await recorder.read(lambda db: writes.tools_that_succeeded_later(db, recorder.line))
+            superseded = await recorder.read(lambda db: writes.tools_called_later(db, recorder.line))
         return found._replace(
             unchecked_reads=tuple(call for call in self._reads(recorder) if self._lacks_approval(call)),
             rebound_writes=tuple(each for call in recorder.state.calls for each in self._rebound(call)),

@@ -13,6 +13,10 @@ CHOICES: dict[Reason, tuple[Decision, ...]] = {
     "doubt": ("retry", "resolve"),
     "repeat": ("approve", "reuse", "deny", "resolve"),
 }
+_WHY_IT_NEEDS_APPROVAL = {
+    "import": " here: its run was imported, and may have gone on where it came from",
+    "stale": ": it failed before, and the data that the model had read for it has changed since",
+}
 _WHY_IT_MAY_REPEAT = {
     "prompt": "another run of this prompt",
     "cell": "an earlier version of this cell, or this cell with other data,",
@@ -39,7 +43,7 @@ class Question(NamedTuple):
     earlier_tool: str | None = None
     earlier_arguments: str | None = None
     cause: str | None = None
-    """Why a repeat is suspected, or `import` for a run that may be going on elsewhere."""
+    """Why a repeat is suspected, or why a tool that normally needs no approval needs one."""
 
     @property
     def choices(self) -> tuple[Decision, ...]:
@@ -48,10 +52,8 @@ class Question(NamedTuple):
 
     @property
     def situation(self) -> str:
-        if self.reason == "approval" and self.cause == "import":
-            return "needs your approval here: its run was imported, and may have gone on where it came from"
         if self.reason == "approval":
-            return "needs your approval"
+            return f"needs your approval{_WHY_IT_NEEDS_APPROVAL.get(self.cause or '', '')}"
         if self.reason == "doubt":
             ending = f"raised {clip(self.error, 200)}" if self.error else "left no result"
             began = f"began {self.tries} times" if self.tries > 1 else "began"

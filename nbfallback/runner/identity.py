@@ -45,7 +45,7 @@ def propose(
         prompt,
         **config.request_fields,
         sample=int(sample),
-        parent_digest=digest(parent.header.run_id, parent.steps[parent.answered - 1].messages()) if parent else None,
+        parent_digest=digest(parent.answer_id, parent.steps[parent.answered - 1].messages()) if parent else None,
         parent_seq=len(parent.records) if parent else 0,
     )
     run_id = name or unnamed_id(config, prompt, request.sample, duplicate, request.parent_digest)

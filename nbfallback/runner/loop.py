@@ -18,7 +18,7 @@ from nbfallback.runner import branches
 from nbfallback.runner.branches import Rechecker
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import ClaimHolder, RunContext, in_worker_thread
-from nbfallback.runner.decisions import decide, open_questions, paused
+from nbfallback.runner.decisions import Question, decide, open_questions, paused
 from nbfallback.runner.identity import require_same
 from nbfallback.runner.model_step import ModelStep
 from nbfallback.runner.recorder import CLAIM_TRIES, OvertakenError, RunRecorder
@@ -40,6 +40,23 @@ class RunRequest(NamedTuple):
     """A batch has looked all its rows up at once. If it was wrong, the claim fails and the run is read after all."""
 
 
+class _Approval(NamedTuple):
+    tool: str
+    arguments: str
+    earlier_run: str | None
+    """The run whose write the user agreed to repeat, if that was the question."""
+
+    @classmethod
+    def of(cls, call: Call) -> "_Approval":
+        return cls(call.name, call.arguments, call.last_answered.earlier_run if call.last_answered else None)
+
+    def answers(self, question: Question) -> bool:
+        is_same_call = self.tool == question.tool and self.arguments == question.arguments
+        if question.reason == "repeat":
+            return is_same_call and self.earlier_run == question.earlier_run
+        return is_same_call and question.reason == "approval"
+
+
 class _WaitedError(Exception):
     """Another task in this process had the run, and has now finished with it."""
 
@@ -55,8 +72,8 @@ class Execution:
         self._is_new = request.is_new
         self._has_waited = False
         self._retried_step = 0
-        self._approved: list[tuple[str, str]] = []
-        """The tool and arguments of each call that was approved in a run that has given way to a branch."""
+        self._approved: list[_Approval] = []
+        """One for each call that was approved in a run that has given way to a branch."""
 
     async def run(self) -> RunView:
         """The finished run. Any other ending is an error."""
@@ -147,8 +164,10 @@ class Execution:
             return None
         calls = [call for call in failed if call.step == failed[0].step]
         self._retried_step = failed[0].step
-        self._approved += [(call.name, call.arguments) for call in calls if call.cleared]
-        return branches.retry(recorder, calls)
+        is_stale = any(read.step < failed[0].step for read in self._info.stale_reads)
+        if not is_stale:
+            self._approved += [_Approval.of(call) for call in calls if call.cleared]
+        return branches.retry(recorder, calls, is_stale)
 
     def _replay(self, recorder: RunRecorder) -> RunView:
         answer = recorder.state.answer
@@ -214,26 +233,26 @@ class Execution:
 
     async def _carry_approvals(self, source: RunRecorder) -> None:
         """An unused approval moves to the branch, for the same call only. Left behind, it could fire much later."""
-        withdrawn: list[Call] = []
+        approved: list[Call] = []
 
         def ask_again(state: State) -> list[Entry]:
-            withdrawn[:] = [call for call in state.calls if call.cleared and not (call.result or call.intent)]
-            return [QuestionEntry(*call.address, "approval") for call in withdrawn]
+            approved[:] = [call for call in state.calls if call.cleared and not (call.result or call.intent)]
+            return [QuestionEntry(*call.address, "approval") for call in approved]
 
         if ask_again(source.state):
             await source.amend(ask_again, self._config.options.claim_ttl)
-            self._approved += [(call.name, call.arguments) for call in withdrawn]
+            self._approved += [_Approval.of(call) for call in approved]
 
     def _standing_answers(self, state: State) -> list[Entry]:
         """Decisions that the user has made in advance: an approval that was carried here, or `on_repeat`."""
         entries: list[Entry] = []
         approved, on_repeat = list(self._approved), self._config.options.on_repeat
         for question in open_questions(state):
-            call, tool = (question.tool, question.arguments), self._config.tools.get(question.tool)
+            tool = self._config.tools.get(question.tool)
             # To approve all repeats is not to approve a call that needs approval in its own right.
             needs_approval = tool is None or tool.approval or state.belongs_elsewhere
-            if question.reason == "approval" and call in approved:
-                approved.remove(call)
+            if carried := next((each for each in approved if each.answers(question)), None):
+                approved.remove(carried)
                 entries += decide(state, question, "approve")
             elif question.reason == "repeat" and on_repeat == "reuse" and "reuse" in question.choices:
                 entries += decide(state, question, "reuse")
@@ -245,7 +264,7 @@ class Execution:
 def _not_replayable(recorder: RunRecorder) -> LimitError:
     if recorder.is_stored:
         cause = "this request is unfinished"
-    elif recorder.state.origin:
+    elif recorder.state.origin and recorder.state.origin.reason == "branch":
         cause = f"{recorder.state.origin.tool} now gives another result"
     else:
         cause = "this request is not in the journal"

@@ -26,7 +26,8 @@ class Session:
         self.shell = shell
         """The IPython shell, or None in a script."""
         self._id = uuid.uuid4().hex
-        self._default_journals: dict[str, str] = {}
+        self._addresses: dict[str, str] = {}
+        self._executions: defaultdict[str, list[str]] = defaultdict(list)
         self._used_runs: defaultdict[str, dict[str, None]] = defaultdict(dict)
         # A config is found for as long as anything holds it. An agent does, and so does an unfinished run. A service
         # may make an agent for every request, so only a notebook holds on to the configs of all its finished runs.
@@ -57,11 +58,13 @@ class Session:
         return list(self._used_runs[_name_of(store)])
 
     def default_journal(self) -> str:
-        """A notebook keeps the one that it first used, or `%cd` would hide its earlier writes from it."""
-        setting = os.environ.get("NBFALLBACK_JOURNAL") or str(DEFAULT_PATH)
+        return self.lasting_address(os.environ.get("NBFALLBACK_JOURNAL") or str(DEFAULT_PATH))
+
+    def lasting_address(self, where: str) -> str:
+        """In a notebook, a path keeps the meaning that it first had, or `%cd` would hide the earlier writes."""
         if not (hasattr(self.shell, "kernel") or self.current_cell()):
-            return locate(setting)
-        return self._default_journals.setdefault(setting, locate(setting))
+            return locate(where)
+        return self._addresses.setdefault(where, locate(where))
 
     @property
     def replay_only(self) -> bool:
@@ -79,17 +82,26 @@ class Session:
                 return None
             metadata = request.get("metadata", {})
             cell_id = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
-            return self._cell(cell_id, request["content"]["code"], request["header"]["msg_id"])
+            content = request["content"]
+            return self._cell(cell_id, content["code"], request["header"]["msg_id"], content.get("allow_stdin", True))
         running = self.shell.displayhook.exec_result if self.shell else None
         if running is None:
             return None
         execution = vars(running).setdefault("nbfallback_execution", uuid.uuid4().hex)
-        return self._cell(running.info.cell_id, running.info.raw_cell, execution)
+        return self._cell(running.info.cell_id, running.info.raw_cell, execution, is_interactive=True)
 
-    def _cell(self, cell_id: str | None, text: str, execution: str) -> CellExecution:
-        source = digest(ascii(text.strip()))
+    def _cell(self, cell_id: str | None, text: str, execution: str, is_interactive: bool) -> CellExecution:
+        cell = source = digest(ascii(text.strip()))
+        if cell_id:
+            cell = digest(ascii(cell_id))
+        elif not is_interactive:
+            # nbclient runs each cell once, so the same text again is another cell.
+            executions = self._executions[source]
+            if execution not in executions:
+                executions.append(execution)
+            cell = digest(source, executions.index(execution))
         return CellExecution(
-            cell=digest(ascii(cell_id)) if cell_id else source,
+            cell=cell,
             has_id=bool(cell_id),
             source=source,
             kernel=self._id,

@@ -249,6 +249,13 @@ class State:
         return bool(self.header.named) and not self.is_fork
 
     @property
+    def answer_id(self) -> str:
+        """The id by which follow-ups know it. A retry that changed nothing keeps its source's, so that they replay."""
+        if self.origin and self.origin.answer_id and self.steps[-1].inherited:
+            return self.origin.answer_id
+        return self.header.run_id
+
+    @property
     def wrote(self) -> bool:
         return bool(self._writes)
 

@@ -9,6 +9,7 @@
 import asyncio
 import inspect
 import time
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,6 +21,7 @@ import anyio
 from nbfallback.errors import ToolError
 from nbfallback.events import ToolEnded, ToolStarted
 from nbfallback.messages import Image, Json, Text
+from nbfallback.providers import keys
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import CallingRun, RunContext, current_run
 from nbfallback.runner.recorder import RunRecorder
@@ -74,6 +76,9 @@ class ToolStep:
                 return await self._recorder.save(QuestionEntry(*call.address, "doubt"))
             return await self._finish(ResultEntry(*call.address, str(error), "invalid"))
         async with self._slots, nullcontext() if tool.is_async else self._thread:
+            if self._context.calling_thread and not tool.is_async and tool.effect == "write":
+                # A stream's reader may be far behind, and about to leave. The intent waits until it has caught up.
+                await self._context.run_sync(lambda: None)
             if self._failure is None:
                 question = await self._begin(call, tool, arguments)
                 await (self._recorder.save(question) if question else self._run(call, tool, arguments))
@@ -134,11 +139,17 @@ class ToolStep:
         self._context.emit(ToolEnded(*call.address, "raised", error))
         if tool.effect == "idempotent":
             advice = "Run it again to retry the call with the same idempotency key."
-            raise ToolError(f"{call.name} raised {clip(error, 300)}\n{advice}") from outcome
+            raise ToolError(f"{call.name} raised {clip(error, 300)}\n{advice}") from _unless_secret(outcome)
 
     async def _finish(self, result: ResultEntry) -> None:
         await self._recorder.save(result)
         self._context.emit(ToolEnded(result.step, result.position, result.name, result.outcome, result.content))
+
+
+def _unless_secret(error: BaseException) -> BaseException | None:
+    """The error, for a traceback to show as the cause. A notebook saves that, so it must hold no secret."""
+    shown = "".join(traceback.format_exception(error))
+    return error if keys.redact_error(shown) == shown else None
 
 
 async def invoke(

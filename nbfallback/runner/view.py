@@ -50,7 +50,7 @@ class ReplayInfo(NamedTuple):
     """Those that need an approval which was not given in this journal."""
     rebound_writes: tuple[ReboundWrite, ...] = ()
     superseded_tools: frozenset[str] = frozenset()
-    """Those that have since succeeded in a follow-up or a fork, so that their failures here are over."""
+    """Those that a follow-up or a fork has since called, so that their failed calls here are not tried again."""
     earlier_attempts: tuple[Attempt, ...] = ()
     notice: str | None = None
 
@@ -173,8 +173,8 @@ class RunView(Answer):
 
     @property
     def failed_calls(self) -> list[Call]:
-        """The calls with effects that raised `ToolError`, and so did nothing. Running it again tries them again."""
-        return [call for call in self.state.failed_calls if call.name not in self.info.superseded_tools]
+        """The calls with effects that raised `ToolError`, and so did nothing."""
+        return self.state.failed_calls
 
     @property
     def is_partial(self) -> bool:
@@ -190,7 +190,11 @@ class RunView(Answer):
         warnings = []
         for call in self.failed_calls if self.status == "done" else ():
             error = clip(call.result.content, 300) if call.result else ""
-            warnings.append(f"{call.name} failed, and did nothing: {error}\nRunning it again tries the call again.")
+            outlook = "Running it again tries the call again."
+            if call.name in self.info.superseded_tools:
+                outlook = f"It is not tried again, because a follow-up or fork has since called {call.name}."
+            warnings.append(f"{call.name} failed, and did nothing: {error}\n{outlook}")
+        warnings += self._reused_unseen()
         changes = [str(write) for write in self.info.rebound_writes]
         if self.stale_reads:
             changes.insert(0, f"{describe_calls(self.stale_reads)} now gives another result")
@@ -205,6 +209,18 @@ class RunView(Answer):
                 f"Partial data: the result of {describe_calls(cut)} was cut, so a change in the rest goes unnoticed."
             )
         return list(dict.fromkeys(warnings))
+
+    def _reused_unseen(self) -> list[str]:
+        """`on_repeat` reuses a result unseen, although the earlier call may have been for somebody else."""
+        if not (self.config and self.config.options.on_repeat == "reuse"):
+            return []
+        warnings = []
+        for call in self.state.calls:
+            asked, was_reused = call.last_answered, call.result is not None and call.result.outcome == "reused"
+            if was_reused and asked and asked.earlier_arguments and asked.cause != "arguments":
+                earlier = signature(call.name, asked.earlier_arguments)
+                warnings.append(f"{describe_calls([call])} was not made. It reused the result of {earlier}.")
+        return warnings
 
     def __str__(self) -> str:
         return self.text if self.status == "done" else repr(self)

@@ -31,7 +31,7 @@ class NewWrite:
     batch_lines: Container[str] | None = None
     """The batch's rows. None for a row that is resumed alone."""
     earlier_turns: Container[str] = ()
-    """The lines of the runs that this one follows up."""
+    """The lines of the runs that this one follows up with a new prompt. The same prompt again is a cell run twice."""
     inherited: Container[float] = ()
     """The times of the records that this run copied from another. Those writes are its own past."""
     cell: CellExecution | None = None
@@ -102,7 +102,9 @@ class WriteGuard:
             is_named=state.is_named,
             batch=header.batch,
             batch_lines=batch.lines if batch else None,
-            earlier_turns={turn.header.line for turn in recorder.earlier_turns},
+            earlier_turns={
+                turn.header.line for turn in recorder.earlier_turns if turn.request.prompt != state.request.prompt
+            },
             inherited=state.inherited_times,
         )
 

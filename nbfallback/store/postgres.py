@@ -34,6 +34,7 @@ except ImportError as error:
     raise JournalError("A PostgreSQL journal needs psycopg. Install nbfallback with its `postgres` extra.") from error
 
 RECONNECT_SECONDS = 10.0
+MOST_READERS = 4
 REPLY_WAIT = LOCK_WAIT + 5
 """A server that is well answers sooner, if only to say that a lock could not be had."""
 _CAUSES = {
@@ -221,7 +222,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class PostgresDriver:
-    """One connection that writes, and one for each thread that is reading."""
+    """One connection that writes, and a few that the reading threads share. A server allows only so many."""
 
     def __init__(self, url: str) -> None:
         refusal = UsageError(
@@ -239,6 +240,7 @@ class PostgresDriver:
         self._mutex = threading.RLock()
         self._writer: PostgresConnection | None = None
         self._idle_readers: deque[PostgresConnection] = deque()
+        self._readers = threading.Semaphore(MOST_READERS)
         self._exists = False
 
     def exists(self) -> bool:
@@ -250,17 +252,23 @@ class PostgresDriver:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        try:
-            db = self._idle_readers.pop()
-        except IndexError:
-            db = PostgresConnection(self._options, self.name)
-        try:
+        with self._reader() as db:
             if not self._exists and stored_format(db, self.name):
                 self._upgrade(db)
             with db.transaction(read_only=True) if self._exists else MemoryDriver().reading() as transaction:
                 yield transaction
-        finally:
-            self._idle_readers.append(db)
+
+    @contextmanager
+    def _reader(self) -> Iterator[PostgresConnection]:
+        with self._readers:
+            try:
+                db = self._idle_readers.pop()
+            except IndexError:
+                db = PostgresConnection(self._options, self.name)
+            try:
+                yield db
+            finally:
+                self._idle_readers.append(db)
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:

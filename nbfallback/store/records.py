@@ -60,6 +60,8 @@ class OriginEntry(Value, frozen=True, gc=False, tag="origin"):
     """The `read` tool whose result had changed, or the tool that is tried again."""
     idempotency_keys: dict[int, str] = msgspec.field(default_factory=dict)
     """By position, the keys of the calls that are tried again."""
+    answer_id: str | None = None
+    """For a retry, its source's `State.answer_id`."""
 
 
 class PinEntry(Value, frozen=True, gc=False, tag="pin"):
@@ -120,7 +122,7 @@ class QuestionEntry(CallEntry, frozen=True, tag="question"):
     earlier_result: str | None = None
     earlier_tool: str | None = None
     earlier_arguments: str | None = None
-    cause: RepeatCause | Literal["import"] | None = None
+    cause: RepeatCause | Literal["import", "stale"] | None = None
 
 
 class DecisionEntry(CallEntry, frozen=True, tag="decision"):

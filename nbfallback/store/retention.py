@@ -75,6 +75,7 @@ def delete_runs(store: Store, run_ids: list[str], force: bool) -> list[str]:
         doomed = [run for run in runs if run.run_id in doomed_ids]
         if not force:
             _require_settled(doomed, live)
+            _require_no_other_write(doomed, set(run_ids))
         return _delete(db, doomed)
 
 
@@ -86,6 +87,16 @@ def _require_settled(runs: list[_Run], live: set[str]) -> None:
             raise UsageError(
                 f"Run {run.run_id!r} is paused or stopped after a write, so nothing was deleted. "
                 "Finish it, or force it."
+            )
+
+
+def _require_no_other_write(runs: list[_Run], named: set[str]) -> None:
+    """The user may not know that a follow-up wrote, and without its record its cell would write again."""
+    named_lines = {run.line for run in runs if run.run_id in named}
+    for run in runs:
+        if run.wrote and run.line not in named_lines:
+            raise UsageError(
+                f"The follow-up {run.run_id!r} wrote, and would be deleted too, so nothing was. Name it, or force it."
             )
 
 

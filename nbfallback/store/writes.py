@@ -16,7 +16,7 @@ class CellExecution(NamedTuple):
     """One execution of one cell. The defaults stand for a cell of which nothing is known."""
 
     cell: str = ""
-    """The front end's id for the cell or, where it gives none, `source`."""
+    """A digest of the front end's id for the cell or, where it gives none, of its text."""
     has_id: bool = False
     source: str = ""
     """A digest of the cell's text."""
@@ -81,20 +81,23 @@ def text_has_written(db: Connection, cell: CellExecution) -> bool:
     """Whether this very text has written before, so that it can't be a fresh edit of another.
 
     A write that had to be approved does not count in a kernel that made or replayed it. That is an edited loop, and
-    each of its later writes needs a decision too.
+    each of its later writes needs a decision too. For a cell with an id, the same text without one is no excuse: it
+    was probably this very cell, under another front end.
     """
-    sql = "SELECT 1 FROM cells WHERE source_that_wrote = ? AND (was_asked = 0 OR kernel <> ?) LIMIT 1"
-    return bool(db.query(sql, [cell.source, cell.kernel]))
+    sql = """SELECT 1 FROM cells JOIN runs ON runs.line = cells.line AND runs.wrote = 1
+        WHERE source_that_wrote = ? AND (was_asked = 0 OR kernel <> ?) AND has_id >= ? LIMIT 1"""
+    return bool(db.query(sql, [cell.source, cell.kernel, int(cell.has_id)]))
 
 
+_JOIN_RESULT = """LEFT JOIN records AS result ON result.run_id = call.run_id
+    AND result.key = 'step:' || call.step || ':call:' || call.position || ':result'"""
 # Format 1 gave no fingerprint to an idempotent call, so such a call is also known by its tool.
-_WRITES = """SELECT runs.run_id, runs.line, runs.prompt_key, runs.batch, call.at, call.fingerprint, call.position,
+_WRITES = f"""SELECT runs.run_id, runs.line, runs.prompt_key, runs.batch, call.at, call.fingerprint, call.position,
         response.body, result.body
     FROM runs
     JOIN records AS call ON call.run_id = runs.run_id
     JOIN records AS response ON response.run_id = runs.run_id AND response.key = 'step:' || call.step || ':response'
-    LEFT JOIN records AS result ON result.run_id = runs.run_id
-        AND result.key = 'step:' || call.step || ':call:' || call.position || ':result'
+    {_JOIN_RESULT}
     WHERE runs.wrote = 1 AND runs.run_id <> ? AND call.inherited = 0 AND coalesce(result.outcome, '') <> 'error'
         AND (call.kind = 'intent' AND (call.fingerprint IS NOT NULL OR call.name = ?)
             OR call.kind = 'result' AND call.effect = 'write' AND call.outcome IN ('reused', 'supplied'))"""
@@ -173,11 +176,12 @@ def run_that_wrote(db: Connection, line: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def tools_that_succeeded_later(db: Connection, line: str) -> set[str]:
-    """The tools that have had their effect in a descendant of this line, as in a follow-up that says "try again"."""
+def tools_called_later(db: Connection, line: str) -> set[str]:
+    """The tools that may have had their effect in a descendant of this line, such as a follow-up."""
     rows = db.query(
-        f"""{_WITH_DESCENDANTS} SELECT name FROM family JOIN records ON records.run_id = family.run_id
-        WHERE family.run_id <> head AND kind = 'result' AND outcome = 'ok' AND inherited = 0""",
+        f"""{_WITH_DESCENDANTS} SELECT call.name FROM family JOIN records AS call ON call.run_id = family.run_id
+        {_JOIN_RESULT} WHERE family.run_id <> head AND call.inherited = 0 AND call.effect IN ('write', 'idempotent')
+            AND coalesce(result.outcome, '') <> 'error'""",
         (line, line),
     )
     return {name for (name,) in rows}

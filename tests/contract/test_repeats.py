@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -140,6 +142,7 @@ def test_a_call_that_raised_tool_error_is_flagged_and_tried_again(journal, effec
     assert office.model.request_count == 3
     assert sent.tool_calls[0].intent.idempotency_key == failed.tool_calls[0].intent.idempotency_key
     assert agent.run("Mail ann", run_id=name).replayed
+    assert journal[name or sent.id].text == "sent to ann"
     assert office.sent == ["ann"]
 
 
@@ -162,14 +165,79 @@ def test_a_failed_call_is_over_once_a_later_one_succeeds(journal):
     assert office.sent == ["ann"]
 
 
-def test_a_failed_call_is_over_once_a_follow_up_has_made_it(journal):
+@pytest.mark.parametrize("in_doubt", [False, True])
+def test_a_failed_call_stays_flagged_but_is_not_tried_again_once_a_follow_up_has_called_its_tool(journal, in_doubt):
     office = Office()
     agent, office.down_for = office.agent(journal=journal), {"ann"}
     first = agent.run("Mail ann")
-    office.down_for = set()
-    agent.run("Try again for ann", after=first)
-    assert agent.run("Mail ann").replayed
+    office.down_for, office.times_out = set(), in_doubt
+    with suppress(RunPausedError):
+        agent.run("Try again for ann", after=first)
+    again = agent.run("Mail ann")
+    assert again.replayed
+    assert "not tried again" in again.warnings[0]
     assert office.sent == ["ann"]
+
+
+def test_a_follow_up_still_replays_while_its_parents_write_keeps_failing(journal):
+    office, talker = Office(), Agent(simulate("noted", name="talker"), tools=[])
+    agent, office.down_for = office.agent(journal=journal), {"ann"}
+    replayed = [talker.run("So?", after=agent.run("Mail ann")).replayed for _ in range(3)]
+    assert replayed == [False, True, True]
+    office.down_for = set()
+    assert not talker.run("So?", after=agent.run("Mail ann")).replayed
+
+
+def test_a_failed_call_asks_before_it_is_tried_again_on_data_that_has_changed(journal):
+    office, owed = Office(), [100]
+
+    @tool(effect="read")
+    def due():
+        return owed[0]
+
+    @tool(effect="write")
+    def log(): ...
+
+    model = simulate(call(due), call(log), call("send", to="ann", text="You owe {due}"), "done")
+    agent, office.down_for = Agent(model, tools=[due, log, office.send], journal=journal), {"ann"}
+    agent.run("go")
+    office.down_for, owed[0] = set(), 0
+    assert "has changed since" in pause(agent.run, "go").pending[0].situation
+    assert office.sent == []
+
+
+def test_an_approved_repeat_that_failed_warns_and_is_not_asked_about_again(journal):
+    office = Office()
+    agent = office.agent(journal=journal)
+    agent.run("Mail ann")
+    office.down_for = {"ann"}
+    with pytest.warns(NbfallbackWarning, match="send failed") as caught:
+        pause(agent.run, "Mail ann", sample=2).approve()
+    assert caught[0].filename == __file__
+    office.down_for = set()
+    assert agent.run("Mail ann", sample=2).text == "sent to ann"
+
+
+def test_a_result_that_was_reused_unseen_is_pointed_out(journal):
+    agent = Office().agent(journal=journal, on_repeat="reuse")
+    agent.run("Mail ann")
+    assert "was not made" in agent.run("Mail ann", sample=2).warnings[0]
+
+
+def test_deleting_a_run_whose_follow_up_wrote_needs_force(journal):
+    draft = Agent("sim/ok", journal=journal).run("Draft it.")
+    sent = Office().agent().run("Mail ann", after=draft)
+    with pytest.raises(UsageError, match="follow-up"):
+        journal.delete(draft)
+    assert journal.delete([draft, sent]) == [draft.id, sent.id]
+
+
+def test_leaving_a_stream_before_a_write_is_announced_does_not_put_it_in_doubt(journal):
+    office = Office()
+    with office.agent(journal=journal).stream("Mail ann") as stream:
+        next(iter(stream))
+        time.sleep(0.3)
+    assert office.agent(journal=journal).run("Mail ann").text == "sent to ann"
 
 
 def test_of_two_parallel_calls_only_the_one_that_failed_is_made_again(journal):
@@ -228,7 +296,8 @@ def test_a_batch_flags_the_rows_whose_write_failed_and_sends_just_those_next_tim
     assert set(result["status"]) == {"done"}
     assert list(result["replayed"]) == [False] * 40 + [True] * 10
     assert "10 rows had written in an earlier call" in progress[-1].notes[0]
-    assert set(agent.map(people, "Mail {name}", sample=2)["status"]) == {"paused"}
+    with pytest.warns(NbfallbackWarning, match="50 rows"):
+        assert set(agent.map(people, "Mail {name}", sample=2)["status"]) == {"paused"}
     assert sorted(office.sent) == sorted(people.name)
 
 

@@ -144,6 +144,29 @@ def test_the_next_turn_of_a_conversation_does_not_ask(lab):
     assert Office().sent == ["ann", "bob", "cy", "eve"]
 
 
+def test_a_cell_that_follows_up_its_own_run_with_the_same_prompt_asks(lab):
+    lab.run("data", "run = None")
+    lab.run("a", "run = mailer.run('Email ann', after=run)")
+    lab.asks("a", "run = mailer.run('Email ann', after=run)")
+
+
+def test_a_cell_that_wrote_without_an_id_asks_when_it_has_one_and_other_data(lab):
+    lab.run("data", "name = 'ann'")
+    lab.kernel.run(magic("Email {name}"), interactive=False)
+    lab.restart()
+    lab.run("data", "name = 'bob'")
+    lab.asks("a", magic("Email {name}"))
+
+
+def test_without_ids_undoing_an_edit_does_not_send_a_failed_write_unasked(lab):
+    lab.run("down", "office.down_for = {'ann'}")
+    lab.run(None, magic("Emial ann"))
+    lab.restart()
+    lab.run(None, magic("Email ann"))
+    lab.restart()
+    lab.asks(None, magic("Emial ann"))
+
+
 def test_a_named_run_does_not_ask(lab):
     lab.run("a", f"{MAGIC} --run monday\nEmail ann")
     lab.run("a", f"{MAGIC} --run tuesday\nEmail ann")
@@ -208,6 +231,11 @@ def test_under_papermill_new_parameters_do_not_ask_and_an_edit_does(own_ipython_
 def test_under_papermill_a_new_cell_at_the_end_does_not_ask(own_ipython_folder):
     assert papermill(magic("Email ann"))
     assert papermill(magic("Email ann"), magic("Email bob"))
+    assert Office().sent == ["ann", "bob"]
+
+
+def test_under_papermill_two_cells_with_the_same_text_are_two_cells(own_ipython_folder):
+    assert papermill(magic("Email {names[0]}"), "names = ['bob']", magic("Email {names[0]}"))
     assert Office().sent == ["ann", "bob"]
 
 

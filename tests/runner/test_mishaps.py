@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 import threading
+import traceback
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from nbfallback import Agent, Journal, NbfallbackWarning, UsageError, tool
+from nbfallback import Agent, Journal, NbfallbackWarning, ToolError, UsageError, tool
 from nbfallback.render import mimebundle
 from nbfallback.simulator import call, simulate
 from tests.support.workers import Worker
@@ -36,8 +38,8 @@ def test_the_value_of_a_secret_named_variable_is_redacted(monkeypatch, name, pla
     run = run_tool(weather)
     Journal().export("runs.jsonl")
     assert run.text.count("[redacted]") == 2
-    with open("runs.jsonl") as export:
-        assert "1234" not in export.read().replace(run.id, "").split('"content"')[1][:120]
+    assert "secret+1234" not in Path("runs.jsonl").read_text()
+    assert "secret%2B1234" not in Path("runs.jsonl").read_text()
     with pytest.raises(UsageError, match=name):
         Agent("sim/ok").run(f"My key is {SECRET}")
 
@@ -49,6 +51,7 @@ def test_the_value_of_a_secret_named_variable_is_redacted(monkeypatch, name, pla
         ("SORT_KEY", "customer_name"),
         ("TOKEN_FILE", "tokens-2024.txt"),
         ("next_token", "internationalisation"),
+        ("secretary", "alice@example.com"),
         ("MAX_TOKENS", "100000000"),
     ],
 )
@@ -68,6 +71,27 @@ def test_a_secret_of_no_variable_is_still_hidden_in_a_url_in_an_error():
     assert run_tool(fetch).text == (
         "OSError: postgresql://me:[redacted]@db/x and https://api.example/v1?city=Oslo&apikey=[redacted]"
     )
+
+
+def test_a_traceback_shows_what_a_tool_raised_unless_that_holds_a_secret(monkeypatch):
+    monkeypatch.setenv("WEATHER_API_KEY", SECRET)
+    messages = [f"401 for {SECRET}", "no route"]
+
+    def fetch():
+        raise OSError(messages.pop(0))
+
+    with pytest.raises(ToolError) as raised:
+        run_tool(fetch, "idempotent")
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+    with pytest.raises(ToolError) as raised:
+        run_tool(fetch, "idempotent")
+    assert isinstance(raised.value.__cause__, OSError)
+
+
+def test_a_row_that_holds_a_secret_fails_alone(monkeypatch):
+    monkeypatch.setenv("WEATHER_API_KEY", SECRET)
+    result = Agent("sim/echo").map(pd.DataFrame({"note": [SECRET, "fine"]}), "{note}", jobs=1)
+    assert list(result["status"]) == ["failed", "done"]
 
 
 def test_an_answer_from_a_cut_result_is_marked_live_and_replayed():

@@ -20,12 +20,15 @@ class Office:
     def __init__(self, effect="write", approval=False):
         self._outbox = Path("outbox").resolve()
         self.down_for = set()
+        self.times_out = False
 
         def send(to: str, text: str, idempotency_key: str):
             if to in self.down_for:
                 raise ToolError("mail server is down")
             with self._outbox.open("a") as file:
                 print(to, file=file)
+            if self.times_out:
+                raise TimeoutError
             return f"sent to {to}"
 
         self.send = tool(send, effect=effect, approval=approval)
