@@ -55,16 +55,15 @@ def _dispatch(words: list[str]) -> None:
         return
     overview = Parser(
         "nbfallback",
+        {"Commands": [Flag("command", "COMMAND", "one of these:", choices=list(_COMMANDS))]},
         description="LLM agents that fall back to the next model, with a journal.",
         epilog="\n".join(f"  {name:10}{command.summary}" for name, command in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    overview.add_section("Commands", [Flag("command", "COMMAND", "one of these:", choices=list(_COMMANDS))])
     name = overview.parse_args(words[:1] or ["--help"]).command
     command = _COMMANDS[name]
-    parser = Parser(f"nbfallback {name}", description=command.summary)
-    for title, section in {"Arguments": command.flags, **command.more_sections}.items():
-        parser.add_section(title, section)
+    sections = {"Arguments": command.flags, **command.more_sections}
+    parser = Parser(f"nbfallback {name}", sections, description=command.summary)
     command.handler(parser.parse_args(words[1:]))
 
 
@@ -226,7 +225,7 @@ def _size(options: Options) -> None:
 def _serve(options: Options) -> None:
     from nbfallback.simulator.server import serve_forever
 
-    serve_forever(options.port, lambda text: _write(f"{text}\n"))
+    serve_forever(options.port)
 
 
 def _workshop(options: Options) -> None:

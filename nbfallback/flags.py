@@ -1,4 +1,4 @@
-"""The flags of `%%agent` and of `nbfallback run`, their parser, and the chain that the model flags describe.
+"""The flags of the magics and of `nbfallback run`, their parser, and the chain that the model flags describe.
 
 Each flag is one row below. Parsing, help, spelling hints and tab completion all read these rows. A flag that was not
 given is None. Models are imported late, so that help and mistakes are instant.
@@ -9,7 +9,7 @@ import json
 import keyword
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -52,6 +52,7 @@ class Flag(NamedTuple):
 
 FORMATS = ("markdown", "text", "json", "code")
 
+HELP = Flag("--help", None, "show this", short="-h")
 REQUEST = (
     Flag("--system", "TEXT", "the system prompt"),
     Flag("--after", "RUN", "follow up this run"),
@@ -86,6 +87,15 @@ DECISIONS = (
     Flag("--result", "TEXT", "supply the result of a call that is in doubt"),
 )
 CALL = Flag("--call", "POSITION", "answer this call alone", int)
+
+OTHER_JOURNAL = Flag("--journal", "PATH", "another journal: a path, a PostgreSQL URL or a variable")
+# Each is passed to `Journal.runs` under its own name.
+RUN_FILTERS = (
+    Flag("--status", "STATUS", "only runs that are done, paused, failed, interrupted or running"),
+    Flag("--model", "SPEC", "only runs that this model answered or is pinned to"),
+    Flag("--search", "TEXT", "only runs with this in their id, prompt, answer or error"),
+)
+RUN_LIMIT = Flag("--limit", "N", "with `runs`: only the newest N", int)
 
 MODEL = Flag("--model", "MODEL", "provider/model, or several with commas", short="-m", repeats=True)
 CANDIDATES = (
@@ -136,23 +146,18 @@ MODEL_SECTIONS = {
 class Parser(argparse.ArgumentParser):
     """Reports a mistake as a `UsageError`, with the nearest spelling or else `advice` on where to find help."""
 
-    def __init__(self, prog: str, *, advice: str | None = None, **options: Any) -> None:
-        self.flags: list[Flag] = []
-        self.spellings: list[str] = []
-        self.advice = advice or f" See `{prog} --help`."
+    def __init__(
+        self, prog: str, sections: Mapping[str, Sequence[Flag]], *, advice: str | None = None, **options: Any
+    ) -> None:
         options.setdefault("formatter_class", partial(argparse.HelpFormatter, max_help_position=32, width=110))
         super().__init__(prog, allow_abbrev=False, **options)
-
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        self.spellings += [name for name in names if name.startswith("-")]
-        return super().add_argument(*names, **options)
-
-    def add_section(self, title: str, flags: Iterable[Flag]) -> None:
-        section = self.add_argument_group(title)
-        for flag in flags:
-            action = section.add_argument(*flag.spellings, **_argparse_options(flag))
-            self.flags.append(flag)
-            self.spellings += action.option_strings
+        self.advice = advice or f" See `{prog} --help`."
+        self.flags = [flag for section in sections.values() for flag in section]
+        self.spellings = [name for flag in (HELP, *self.flags) for name in flag.spellings if name.startswith("-")]
+        for title, section in sections.items():
+            group = self.add_argument_group(title)
+            for flag in section:
+                group.add_argument(*flag.spellings, **_argparse_options(flag))
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         # Unknown flags are looked for first, because argparse would report what a mistyped flag has left missing.
@@ -280,9 +285,9 @@ def _resolve(
     resolved = []
     if specs:
         keywords |= {"fallback_models": fallback_specs, "fallback_provider": options.fallback_provider}
-        resolved = resolve_candidates(",".join(specs), provider=options.provider, **keywords)
+        resolved = resolve_candidates(specs, provider=options.provider, **keywords)
     elif fallback_specs:
-        resolved = resolve_candidates(",".join(fallback_specs), provider=options.fallback_provider, **keywords)
+        resolved = resolve_candidates(fallback_specs, provider=options.fallback_provider, **keywords)
     return [resolved.pop(0) if isinstance(model, str) else model for model in candidates]
 
 

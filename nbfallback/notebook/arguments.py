@@ -30,11 +30,8 @@ Namespace = Mapping[str, Any]
 
 
 def _parser(usage: str, sections: Mapping[str, Sequence[Flag]]) -> Parser:
-    parser = Parser("%agent", usage=usage.replace("%", "%%"), advice=" See `%agent help`.", add_help=False)
-    parser.add_argument("-h", "--help", action="store_true", help=argparse.SUPPRESS)
-    for title, section in sections.items():
-        parser.add_section(title, section)
-    return parser
+    sections = {**sections, "Help": [flags.HELP._replace(help=argparse.SUPPRESS)]}
+    return Parser("%agent", sections, usage=usage.replace("%", "%%"), advice=" See `%agent help`.", add_help=False)
 
 
 _AGENT_SECTIONS = {"Tools and output": flags.TOOLS_AND_OUTPUT, **flags.MODEL_SECTIONS}

@@ -17,7 +17,7 @@ from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import Slot, open_views
 from nbfallback.prompts import Template
-from nbfallback.providers.registry import hold_key, is_provider, known_provider, list_providers, resolve_candidates
+from nbfallback.providers import registry
 from nbfallback.render import Extras, dry_run
 from nbfallback.run import Run
 from nbfallback.text import did_you_mean, plural
@@ -154,7 +154,7 @@ def run_command(settings: Settings, line: str) -> Any:
             case "playground":
                 from nbfallback.notebook.playground import show
 
-                show(words)
+                show(settings.shell, words)
             case "help" | "--help" | "-h":
                 _help(settings)
             case _:
@@ -173,9 +173,9 @@ def _help(settings: Settings) -> None:
 def _models(words: list[str]) -> Any:
     from pandas import DataFrame
 
-    wanted = [known_provider(word) for word in words]
+    wanted = [registry.known_provider(word) for word in words]
     rows = {}
-    for provider in list_providers():
+    for provider in registry.list_providers():
         if provider.name in wanted or not wanted:
             without_key = "✕ missing" if provider.needs_key else "not needed"
             key = "✓ set" if provider.has_key else without_key
@@ -194,12 +194,12 @@ def _alias(settings: Settings, words: list[str]) -> None:
         case [name]:
             shown = {name: aliases[_known_alias(aliases, name)]}
         case [name, *targets]:
-            if not re.fullmatch(r"\w[\w.-]*", name) or is_provider(name):
+            if not re.fullmatch(r"\w[\w.-]*", name) or registry.is_provider(name):
                 raise UsageError(
                     f"{name!r} can't be an alias. Use letters, digits, '-' and '.', and no provider's name."
                 )
-            specs = ",".join(aliases.get(target, target) for target in split_commas(targets))
-            aliases[name] = ",".join(model.spec for model in resolve_candidates(specs))
+            specs = split_commas(aliases.get(target, target) for target in split_commas(targets))
+            aliases[name] = ",".join(model.spec for model in registry.resolve_candidates(specs))
             shown = {name: aliases[name]}
     settings.aliases = aliases
     lines = [f"{name} = {specs}" for name, specs in shown.items()]
@@ -213,12 +213,11 @@ def _known_alias(aliases: dict[str, str], name: str) -> str:
 
 
 def _login(words: list[str]) -> None:
-    providers = {provider.name: provider for provider in list_providers()}
-    if len(words) != 1 or not is_provider(words[0]):
+    if len(words) != 1 or not registry.is_provider(words[0]):
         # The message leaves the words out, because one of them may be the key.
-        hint = did_you_mean(words[0], providers) if len(words) == 1 else ""
+        hint = did_you_mean(words[0], registry.PROVIDERS) if len(words) == 1 else ""
         raise UsageError(f"Give only a provider, as in `%agent login openai`. The key is asked for, unseen.{hint}")
-    provider = providers[known_provider(words[0])]
+    provider = registry.provider_info(words[0])
     if not provider.key_names:
         raise UsageError(f"{provider.name} takes no key.")
     try:
@@ -228,7 +227,7 @@ def _login(words: list[str]) -> None:
             raise UsageError(f"No one is here to type a key. Set {provider.key_names[0]} in the environment.") from None
         print(f"No one is here to type a key, so {provider.name} keeps the one that it has.")
         return
-    hold_key(provider.name, key)
+    registry.hold_key(provider.name, key)
     print(f"The key for {provider.name} is in this kernel's memory, and nowhere else, until it restarts.")
 
 

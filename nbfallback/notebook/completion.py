@@ -16,7 +16,7 @@ from nbfallback.notebook import inspector
 from nbfallback.notebook.arguments import CELL_PARSER, RESUME_PARSER, find_journal, is_agent_or_model, names_of
 from nbfallback.notebook.commands import COMMANDS
 from nbfallback.notebook.settings import Settings
-from nbfallback.providers.registry import list_providers
+from nbfallback.providers.registry import PROVIDERS
 from nbfallback.run import Run
 from nbfallback.simulator.faults import FAULT_NAMES
 from nbfallback.simulator.model import NAMES
@@ -59,7 +59,7 @@ class _Completer:
         if self._before[-1:] == ["--journal"]:
             return None
         if self._fragment.startswith("-"):
-            return _suggest("flag", inspector.parser().spellings)
+            return _suggest("flag", inspector.PARSER.spellings)
         return _suggest("table", inspector.TABLES) | self._run_ids()
 
     def _for_command(self) -> Suggestions | None:
@@ -118,7 +118,7 @@ class _Completer:
         return self._variables("tool", lambda value: isinstance(value, Tool) or inspect.isfunction(value))
 
     def _providers(self) -> Suggestions:
-        return _suggest("provider", (provider.name for provider in list_providers()))
+        return _suggest("provider", PROVIDERS)
 
     def _models(self) -> Suggestions:
         if "/" in self._fragment:
@@ -126,7 +126,7 @@ class _Completer:
             simulated = [f"sim/{name}" for name in (*NAMES, *_STATUSES)]
             return _suggest("model", used + simulated)
         aliases = _suggest("alias", self._settings.aliases)
-        providers = _suggest("provider", (f"{name}/" for name in self._providers()))
+        providers = _suggest("provider", (f"{name}/" for name in PROVIDERS))
         return aliases | self._variables("variable", is_agent_or_model) | providers
 
     def _runs(self) -> Suggestions:

@@ -89,7 +89,7 @@ class AgentMagics(Settings):
         with _short_errors():
             from nbfallback.notebook.inspector import journal_magic
 
-            return journal_magic(line, self.journal_at(self.journal))
+            return journal_magic(self, line)
 
     def note_cell(self, info: Any) -> None:
         self._raw_cell = info.raw_cell or ""

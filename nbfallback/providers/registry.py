@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from inspect import signature
 from typing import Any, get_args
 
 from nbfallback.errors import UsageError
@@ -30,9 +31,6 @@ _BUILT_IN = frozenset(PROVIDERS)
 
 class ProviderInfo(Value, frozen=True):
     name: str
-    protocol: str | None
-    """None for the simulator and for a registered factory."""
-    base_url: str | None
     key_names: tuple[str, ...]
     needs_key: bool
     has_key: bool
@@ -161,8 +159,6 @@ def check_protocol(protocol: str) -> None:
 
 def _with_accepted_options(factory: Factory) -> Factory:
     """Wrap a factory so that it is given only the options that it has parameters for."""
-    from inspect import signature  # late: it is slow to import
-
     if not callable(factory):
         raise UsageError("register_provider's second argument is a function. Give a URL as base_url=...")
     parameters = signature(factory).parameters
@@ -173,32 +169,27 @@ def _with_accepted_options(factory: Factory) -> Factory:
 
 def list_providers() -> list[ProviderInfo]:
     """Every provider, with the variables that may hold its key and whether one does."""
-    return [_describe(name, provider) for name, provider in PROVIDERS.items()]
+    return [provider_info(name) for name in PROVIDERS]
 
 
-def _describe(name: str, provider: Preset | Factory) -> ProviderInfo:
+def provider_info(name: str) -> ProviderInfo:
+    name = known_provider(name)
+    provider = PROVIDERS[name]
     if not isinstance(provider, Preset):
-        return ProviderInfo(name, protocol=None, base_url=None, key_names=(), needs_key=False, has_key=False)
-    return ProviderInfo(
-        name,
-        protocol=provider.protocol,
-        base_url=keys.public_url(provider.base_url) if provider.base_url else None,
-        key_names=provider.key_names,
-        needs_key=bool(provider.key_names) and not provider.local,
-        has_key=keys.find(provider.key_names) is not None,
-    )
+        return ProviderInfo(name, key_names=(), needs_key=False, has_key=False)
+    needs_key = bool(provider.key_names) and not provider.local
+    return ProviderInfo(name, provider.key_names, needs_key, has_key=keys.find(provider.key_names) is not None)
 
 
 def hold_key(provider: str, key: str | None) -> None:
     """Use this key for a provider until the process ends. It is kept in memory only. None forgets it."""
-    provider = known_provider(provider)
-    key_names = _describe(provider, PROVIDERS[provider]).key_names
-    if not key_names:
-        raise UsageError(f"{provider} takes no key.")
+    info = provider_info(provider)
+    if not info.key_names:
+        raise UsageError(f"{info.name} takes no key.")
     key = None if key is None else keys.trim(key)
     if key is not None and not keys.is_sendable(key):
         raise UsageError("That is not a key: it is empty, or holds a space or a character outside ASCII.")
-    keys.hold(key_names[0], key)
+    keys.hold(info.key_names[0], key)
 
 
 def default_model() -> str:
@@ -207,7 +198,7 @@ def default_model() -> str:
 
 
 def resolve_candidates(
-    model: str | None,
+    names: Sequence[str],
     *,
     provider: str | None = None,
     fallback_models: Sequence[str] = (),
@@ -217,18 +208,17 @@ def resolve_candidates(
     settings: Json | None = None,
     **timeouts: float,
 ) -> list[Model]:
-    """The models to try, in order. `model` and each fallback may be a comma-separated list.
+    """The models to try, in order: those of --model, and then those of --fallback-model.
 
     `api_base` and `api_key_name` reach candidates of the primary's provider only, and
     `settings["extra_body"]` reaches the primary alone. `timeouts` are those of `resolve_model`.
     """
-    specs = _model_specs(_names(model or ""), provider)
+    specs = _model_specs(names, provider)
     primary_provider = specs[0][0]
-    fallbacks = _names(",".join(fallback_models))
     if not fallback_provider:
-        specs += [_fallback_spec(name, primary_provider) for name in fallbacks]
-    elif fallbacks:
-        specs += [(known_provider(fallback_provider), name) for name in fallbacks]
+        specs += [_fallback_spec(name, primary_provider) for name in fallback_models]
+    elif fallback_models:
+        specs += [(known_provider(fallback_provider), name) for name in fallback_models]
     else:
         raise UsageError("--fallback-provider needs a --fallback-model.")
     shared_settings = {key: value for key, value in (settings or {}).items() if key != "extra_body"}
@@ -241,11 +231,7 @@ def resolve_candidates(
     return models
 
 
-def _names(value: str) -> list[str]:
-    return [name.strip() for name in value.split(",") if name.strip()]
-
-
-def _model_specs(names: list[str], provider: str | None) -> list[tuple[str, str]]:
+def _model_specs(names: Sequence[str], provider: str | None) -> list[tuple[str, str]]:
     """The provider and the bare name of each model in --model."""
     if provider and names:
         return [(known_provider(provider), name) for name in names]

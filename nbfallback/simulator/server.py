@@ -6,7 +6,6 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -300,14 +299,15 @@ def serve(*models: SimulatedModel, port: int = 0, **named: SimulatedModel | str)
     return Server(served, port)
 
 
-def serve_forever(port: int = 0, announce: Callable[[str], object] = print) -> None:
+def serve_forever(port: int = 0) -> None:
     """Say where the server is and how to point clients at it, then serve until Ctrl-C."""
     with serve(port=port) as server, suppress(KeyboardInterrupt):
         variables = "\n".join(f"  export {name}={value}" for name, value in server.environment.items())
-        announce(
+        print(
             f"Simulated models at {server.url}\n{variables}\n"
             f"The model's name chooses what happens: {', '.join(NAMES)}, or an HTTP status.\n"
-            "Ctrl-C stops it."
+            "Ctrl-C stops it.",
+            flush=True,
         )
         while True:
             time.sleep(3600)

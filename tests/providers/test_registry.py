@@ -3,6 +3,7 @@
 import pytest
 
 from nbfallback import ModelError, UsageError, register_provider, resolve_model
+from nbfallback.flags import split_commas
 from nbfallback.messages import Usage
 from nbfallback.providers.registry import resolve_candidates, split_spec
 from tests.support.asking import ask, error_of, reply_to
@@ -118,13 +119,17 @@ def test_a_mistaken_registration_is_refused(name, options, words):
     ("model", "options", "specs"),
     [
         ("sim/429, sim:ok,", {}, ["sim/429", "sim/ok"]),
-        ("groq/a,b", {"fallback_models": ["c", "vllm/d,e"]}, ["groq/a", "groq/b", "groq/c", "vllm/d", "groq/e"]),
+        (
+            "groq/a,b",
+            {"fallback_models": split_commas(["c", "vllm/d,e"])},
+            ["groq/a", "groq/b", "groq/c", "vllm/d", "groq/e"],
+        ),
         ("a/b", {"provider": "openrouter", "fallback_models": ["qwen:7b"]}, ["openrouter/a/b", "openrouter/qwen:7b"]),
         ("groq/a", {"fallback_models": ["mistral:7b"], "fallback_provider": "ollama"}, ["groq/a", "ollama/mistral:7b"]),
     ],
 )
 def test_flags_name_candidates(model, options, specs):
-    assert [candidate.spec for candidate in resolve_candidates(model, **options)] == specs
+    assert [candidate.spec for candidate in resolve_candidates(split_commas([model]), **options)] == specs
 
 
 @pytest.mark.parametrize(
@@ -133,12 +138,12 @@ def test_flags_name_candidates(model, options, specs):
         ("groq/a", {"fallback_models": ["mistral:7b"]}, "groq/mistral:7b or mistral/7b"),
         ("ollama/a,mistral:7b", {}, "ollama/mistral:7b or mistral/7b"),
         ("groq/a", {"fallback_provider": "ollama"}, "needs a --fallback-model"),
-        (None, {"provider": "groq"}, "Name a model"),
+        ("", {"provider": "groq"}, "Name a model"),
     ],
 )
 def test_unclear_flags_are_refused(model, options, words):
     with pytest.raises(UsageError, match=words):
-        resolve_candidates(model, **options)
+        resolve_candidates(split_commas([model]), **options)
 
 
 async def test_the_endpoint_and_key_reach_the_primarys_provider_and_extras_the_primary(move_vendor, monkeypatch):
@@ -147,7 +152,8 @@ async def test_the_endpoint_and_key_reach_the_primarys_provider_and_extras_the_p
         move_vendor("vllm", local)
         move_vendor("groq", local)
         settings = {"seed": 1, "extra_body": {"x": 1}}
-        for model in resolve_candidates("groq/a,b,vllm/c", api_base=custom.url, api_key_name="MINE", settings=settings):
+        names = ["groq/a", "b", "vllm/c"]
+        for model in resolve_candidates(names, api_base=custom.url, api_key_name="MINE", settings=settings):
             await ask(model)
     sent = [(r.json["seed"], "x" in r.json, "authorization" in r.headers) for r in custom.requests + local.requests]
     assert sent == [(1, True, True), (1, False, True), (1, False, False)]

@@ -1,19 +1,19 @@
 """`%journal`: a journal's tables as DataFrames, and the inspector. It only ever opens a journal that exists."""
 
 import shlex
-from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 
+from nbfallback import flags
 from nbfallback.errors import UsageError
-from nbfallback.flags import Parser, split_line
+from nbfallback.flags import Flag, Options, Parser, split_line
 from nbfallback.journal import Journal
 from nbfallback.notebook.arguments import find_journal
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.views import snapshot
 from nbfallback.notebook.inspector.widget import Inspector
+from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import current_request, shows_widgets
 from nbfallback.run import Run
 from nbfallback.store.queries import RunFilter, summarise
@@ -25,44 +25,40 @@ if TYPE_CHECKING:
 TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "summary", "outcomes")
 _OF_ALL_RUNS = ("summary", "outcomes")
 _HINTS = {"cost": " `%journal summary` has the costs.", "db": " Name a journal with --journal."}
-_FILTERS = ("status", "model", "search")
+_WORDS = Flag("words", "[TABLE] [RUN]", f"{', '.join(TABLES)}; a run's id or variable", nargs="*")
+PARSER = Parser(
+    "%journal",
+    {"Arguments": (_WORDS, flags.OTHER_JOURNAL, *flags.RUN_FILTERS, flags.RUN_LIMIT, flags.HELP)},
+    description="Open the inspector, or get one of the journal's tables as a DataFrame.",
+    add_help=False,
+)
 
 
-def parser() -> Parser:
-    about = "Open the inspector, or get one of the journal's tables as a DataFrame."
-    made = Parser(prog="%journal", description=about, add_help=False)
-    made.add_argument("words", nargs="*", metavar="[TABLE] [RUN]", help=f"{', '.join(TABLES)}; a run's id or variable")
-    made.add_argument("--journal", metavar="PATH", help="another journal: a path, a PostgreSQL URL or a variable")
-    made.add_argument("--status", help="only runs that are done, paused, failed, interrupted or running")
-    made.add_argument("--model", metavar="SPEC", help="only runs that this model answered or is pinned to")
-    made.add_argument("--search", metavar="TEXT", help="only runs with this in their id, prompt, answer or error")
-    made.add_argument("--limit", type=int, metavar="N", help="with `runs`: only the newest N")
-    made.add_argument("-h", "--help", action="store_true", help="show this")
-    return made
-
-
-def journal_magic(line: str, default_journal: str | Journal | None = None) -> "DataFrame | None":
-    arguments = parser().parse_intermixed_args(split_line(line))
-    if arguments.help:
-        print(parser().format_help())
+def journal_magic(settings: Settings, line: str) -> "DataFrame | None":
+    options = PARSER.parse_intermixed_args(split_line(line))
+    if options.help:
+        print(PARSER.format_help())
         return None
-    table, run_id = _table_and_run(arguments.words)
-    _require_filters_to_fit(arguments, table)
-    journal = Journal(default_journal) if arguments.journal is None else _named(arguments.journal).require()
+    table, run_id = _table_and_run(options.words)
+    _require_filters_to_fit(options, table)
+    if options.journal is None:
+        journal = Journal(settings.journal_at(settings.journal))
+    else:
+        journal = Journal(settings.journal_at(find_journal(settings.namespace, options.journal))).require()
     if run_id is not None and run_id not in journal:
-        variable = _variables().get(run_id)
+        variable = settings.namespace.get(run_id)
         if isinstance(variable, Run):
             run_id = variable.id
-            if arguments.journal is None:
+            if options.journal is None:
                 journal = Journal(variable)
         elif table is None:
             _refuse_mistyped_table(run_id)
-    if arguments.model is not None and not journal.count(model=arguments.model):
-        _require_model(journal, arguments.model)
-    filters = {name: getattr(arguments, name) for name in _FILTERS}
+    if options.model is not None and not journal.count(model=options.model):
+        _require_model(journal, options.model)
+    filters = flags.values_given(options, flags.RUN_FILTERS)
     if table:
-        return _table(journal, table, run_id, filters, arguments.limit)
-    _inspect(InspectorState(journal, RunFilter(**filters), run_id, _journal_flag(arguments.journal)), run_id)
+        return _table(journal, table, run_id, filters, options.limit)
+    _inspect(InspectorState(journal, RunFilter(**filters), run_id, _journal_flag(options.journal)), run_id)
     return None
 
 
@@ -82,16 +78,6 @@ def _journal_flag(given: str | None) -> str:
     return "--journal URL" if "://" in given else f"--journal {shlex.quote(given)}"
 
 
-def _named(word: str) -> Journal:
-    shell: Any = get_ipython()
-    where = find_journal(_variables(), word)
-    return Journal(shell.magics_manager.registry["AgentMagics"].journal_at(where) if where == ":memory:" else where)
-
-
-def _variables() -> dict[str, Any]:
-    return getattr(get_ipython(), "user_ns", {})
-
-
 def _table_and_run(given: list[str]) -> tuple[str | None, str | None]:
     words = list(given)
     if any("://" in word for word in words):
@@ -109,13 +95,12 @@ def _table_and_run(given: list[str]) -> tuple[str | None, str | None]:
     return table, words[0] if words else None
 
 
-def _require_filters_to_fit(arguments: Namespace, table: str | None) -> None:
-    if table == "runs":
-        return
+def _require_filters_to_fit(options: Options, table: str | None) -> None:
     # The inspector, which opens when no table is named, takes the filters but has pages in place of a limit.
-    for name in (*_FILTERS, "limit") if table else ("limit",):
-        if getattr(arguments, name) is not None:
-            raise UsageError(f"--{name} picks runs, so it goes with `%journal runs`.")
+    only_for_runs = (*flags.RUN_FILTERS, flags.RUN_LIMIT) if table else (flags.RUN_LIMIT,)
+    given = flags.names_given(options, only_for_runs)
+    if given and table != "runs":
+        raise UsageError(f"{given[0]} picks runs, so it goes with `%journal runs`.")
 
 
 def _refuse_mistyped_table(word: str) -> None:

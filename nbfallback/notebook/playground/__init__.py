@@ -9,10 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from nbfallback.flags import Flag, Parser, require_variable_name
+from nbfallback.flags import HELP, Flag, Parser, require_variable_name
 from nbfallback.notebook.inspector.views import record_table
 from nbfallback.notebook.playground.controller import PACE, Controller
 from nbfallback.notebook.playground.log import HEALTH, LESSONS
@@ -27,14 +26,13 @@ _MOST_LINES = 100
 _FLAGS = (
     Flag("--pace", "SECONDS", f"between words (default {PACE})", float, default=PACE),
     Flag("--output", "NAME", "keep the playground in a variable, to script it", short="-o"),
-    Flag("--help", None, "show this", short="-h"),
+    HELP,
 )
 
 
-def show(words: list[str]) -> None:
+def show(shell: Any, words: list[str]) -> None:
     description = "Break simulated models, crash a worker, and watch the run survive."
-    parser = Parser("%agent playground", description=description, add_help=False)
-    parser.add_section("Flags", _FLAGS)
+    parser = Parser("%agent playground", {"Flags": _FLAGS}, description=description, add_help=False)
     options = parser.parse_args(words)
     if options.help:
         print(parser.format_help())
@@ -43,7 +41,7 @@ def show(words: list[str]) -> None:
         require_variable_name(options.output)
     playground = Playground(options.pace)
     if options.output is not None:
-        get_ipython().push({options.output: playground})  # type: ignore[union-attr]
+        shell.push({options.output: playground})
     display(playground)  # type: ignore[no-untyped-call]
 
 
