@@ -3,6 +3,7 @@
 import getpass
 import inspect
 import re
+from functools import partial
 from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
@@ -12,10 +13,10 @@ from nbfallback.agent import Agent
 from nbfallback.errors import UsageError
 from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.notebook import arguments
-from nbfallback.notebook.display import RunDisplay
+from nbfallback.notebook.display import RunDisplay, open_displays
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
-from nbfallback.notebook.widgets import Slot, open_views
+from nbfallback.notebook.widgets import Slot
 from nbfallback.prompts import Template
 from nbfallback.providers import registry
 from nbfallback.render import Extras, dry_run
@@ -105,7 +106,7 @@ def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str,
     from pandas import DataFrame, Series
 
     from nbfallback.batch.plan import Rows
-    from nbfallback.notebook.progress import run_batch
+    from nbfallback.notebook.progress import show_batch
 
     namespace = settings.namespace
     frame = arguments.look_up(namespace, options.each, "DataFrame", lambda value: isinstance(value, DataFrame | Series))
@@ -117,15 +118,8 @@ def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str,
         notes = [*rows.notes, f"This is the first of {plural(len(frame), 'row')}."]
         _show_request(agent, rows.prompt(0), notes)
         return
-    run_batch(
-        agent,
-        frame,
-        template,
-        jobs=8 if options.jobs is None else options.jobs,
-        sample=options.sample,
-        variables=namespace,
-        assign=variable.set,
-    )
+    jobs = 8 if options.jobs is None else options.jobs
+    show_batch(partial(agent.map, frame, template, jobs=jobs, sample=options.sample, variables=namespace), variable.set)
 
 
 def _show_request(agent: Agent, prompt: str, notes: list[str], after: Run | None = None, attach: Any = ()) -> None:
@@ -264,5 +258,5 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
 
 def _stop(namespace: dict[str, Any], words: list[str]) -> None:
     ids = [getattr(namespace.get(word), "id", word) for word in words]
-    stopped = open_views().stop_in_background(ids)
+    stopped = open_displays().stop_in_background(ids)
     print(f"Stopped {stopped} in the background." if stopped else "No such run is in the background.")

@@ -5,7 +5,7 @@ background. However a run ends, its variable is set and its live view is closed.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,21 +14,10 @@ from IPython.core.getipython import get_ipython
 from nbfallback.agent import Agent
 from nbfallback.errors import NbfallbackError, RunBusyError, RunPausedError, UsageError
 from nbfallback.events import Event, RunStarted
+from nbfallback.notebook import widgets
 from nbfallback.notebook.live import LiveOutput, LiveState
 from nbfallback.notebook.outcome import NoRun, OutputVariable, shorten
-from nbfallback.notebook.widgets import (
-    Slot,
-    Widget,
-    button,
-    close,
-    current_request,
-    html,
-    make,
-    open_views,
-    row,
-    shows_widgets,
-    styled_column,
-)
+from nbfallback.notebook.widgets import Slot, Widget, button, close, html, make, row, styled_column
 from nbfallback.render import Bundle, Extras, mimebundle, notice
 from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import MOST_QUESTIONS
@@ -88,9 +77,9 @@ class RunDisplay:
         self._variable = variable
         self._extras = extras
         self._background = background
-        self._widgets = shows_widgets()
-        self._views = open_views()
-        self._cell_request = current_request()
+        self._has_widgets = widgets.shows_widgets()
+        self._open = open_displays()
+        self._cell_request = widgets.current_request()
         self._lock = threading.Lock()
         self._watcher: RunWatcher | None = None
         self._run: Run | None = None
@@ -112,7 +101,7 @@ class RunDisplay:
     def show(self, stream: RunStream) -> Run | None:
         """Run it in this cell, which fails if the run does. In the background, there is no run to return yet."""
         # Python callers would share the run. A cell must not, or it would take the run up again after a Stop.
-        if any(other.line == stream.line for other in self._views.in_background.copy()):
+        if any(other.line == stream.line for other in self._open.in_background.copy()):
             raise RunBusyError("This run is going on in the background. Wait for it, or stop it with `%agent stop`.")
         slot = Slot()
         if self._background:  # an output can be added only while its cell is running
@@ -127,7 +116,7 @@ class RunDisplay:
     def stop(self) -> None:
         """Stop the run, if it is in the background."""
         watcher = self._watcher
-        if watcher and self in self._views.in_background:
+        if watcher and self in self._open.in_background:
             watcher.error = watcher.error or KeyboardInterrupt()
             self._conclude(watcher)  # in this thread, since the run's own may be deep in a tool
 
@@ -139,7 +128,7 @@ class RunDisplay:
                 watcher.live_output = LiveOutput(
                     watcher.state,
                     slot,
-                    widgets=self._widgets,
+                    widgets=self._has_widgets,
                     as_markdown=self._extras.format != "text",
                     on_stop=self.stop if self._background else None,
                 )
@@ -161,10 +150,10 @@ class RunDisplay:
 
         run = watcher.stream.run if watcher.state.run_id else None
         self._variable.set(run or NoRun("running", "It is still running in the background."))
-        if not self._widgets:
+        if not self._has_widgets:
             slot.show(notice("running", "It runs in the background. `%agent stop` stops it."))
-        self._views.in_background.add(self)
-        self._views.in_thread("nbfallback-background", finish)
+        self._open.in_background.add(self)
+        widgets.start_in_thread("nbfallback-background", finish)
         watcher.is_in_background = True
 
     def _conclude(self, watcher: RunWatcher) -> None:
@@ -179,7 +168,7 @@ class RunDisplay:
             if bundle:
                 self._draw(bundle)
             watcher.is_concluded = True
-            self._views.in_background.discard(self)
+            self._open.in_background.discard(self)
 
     def _outcome(self, watcher: RunWatcher) -> Bundle | None:
         """Set the variable, and make the card. Returns None where the cell's error says it all."""
@@ -200,16 +189,13 @@ class RunDisplay:
         return mimebundle(run, extras)
 
     def _outcome_without_run(self, error: BaseException | None) -> Bundle:
-        if isinstance(error, KeyboardInterrupt):
-            status, reason = "interrupted", "It was interrupted."
-        else:
-            status, reason = "failed", str(error)
-        self._variable.set(NoRun(status, reason))
-        return notice(status, reason)
+        no_run = NoRun.because_of(error)
+        self._variable.set(no_run)
+        return notice(no_run.status, no_run.error)
 
     def _draw(self, bundle: Bundle) -> None:
         run = self._run
-        if run and run.pending and self._widgets:
+        if run and run.pending and self._has_widgets:
             bundle["text/html"] += str(macros(CARD).hide_lost_widget())
         if run and run.status == "done" and self._asked and not self._background:
             bundle["text/html"] += str(macros(CARD).hide_pause_error())
@@ -218,7 +204,7 @@ class RunDisplay:
         else:
             self._card_slot = Slot(bundle)
         self.remove_buttons()
-        with_buttons = self._views.with_buttons
+        with_buttons = self._open.with_buttons
         for other, run_id in with_buttons.copy().items():
             shows_the_same_run = run is not None and run_id == run.id
             if shows_the_same_run or len(with_buttons) >= MOST_DISPLAYS_WITH_BUTTONS:
@@ -229,14 +215,14 @@ class RunDisplay:
     def _ask(self, run: Run) -> None:
         # The slot is made even without widgets, so that nbval sees the same outputs as a user has saved.
         self._buttons_slot = self._buttons_slot or Slot()
-        if self._widgets:
+        if self._has_widgets:
             self._asked = [question.key for question in run.pending]
-            self._views.with_buttons[self] = run.id
+            self._open.with_buttons[self] = run.id
             self._buttons = DecisionButtons(run, self._resume).root
             self._buttons_slot.show(self._buttons)
 
     def remove_buttons(self) -> None:
-        self._views.with_buttons.pop(self, None)
+        self._open.with_buttons.pop(self, None)
         buttons, self._buttons = self._buttons, None
         if buttons and self._buttons_slot:
             self._buttons_slot.clear()
@@ -259,6 +245,36 @@ class RunDisplay:
             except NbfallbackError as error:
                 extras = extras._replace(notes=(*extras.notes, str(error)))
         self._draw(mimebundle(run, extras))
+
+
+class OpenDisplays:
+    """The displays of a shell that outlive their cells."""
+
+    def __init__(self) -> None:
+        self.with_buttons: dict[RunDisplay, str] = {}
+        """Those that ask a question, oldest first, and the ids of their runs."""
+        self.in_background: set[RunDisplay] = set()
+
+    def stop_in_background(self, run_ids: Sequence[str]) -> int:
+        """Stop these runs, or all of them if none is named. Returns how many were stopped."""
+        chosen = [display for display in self.in_background.copy() if not run_ids or display.run_id in run_ids]
+        for display in chosen:
+            display.stop()
+        return len(chosen)
+
+    def after_cell(self, *_: object) -> None:
+        """The cell may have answered a question in code."""
+        for display in list(self.with_buttons):
+            display.remove_answered_buttons()
+
+
+def open_displays() -> OpenDisplays:
+    shell: Any = get_ipython()
+    if "nbfallback_displays" not in shell.meta:
+        shell.meta.nbfallback_displays = OpenDisplays()
+        shell.events.register("post_run_cell", shell.meta.nbfallback_displays.after_cell)
+    displays: OpenDisplays = shell.meta.nbfallback_displays
+    return displays
 
 
 def _card_explains(error: BaseException, run: Run) -> bool:

@@ -24,7 +24,6 @@ TICK_SECONDS = 0.25
 MOST_CALLS = 8
 MOST_LOG_LINES = 20
 LONGEST_REASONING = 1500
-_DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolCallDelta)
 
 
 class EventTrace:
@@ -47,7 +46,7 @@ class EventTrace:
             for line in self._unlisted_deltas():
                 self._write(line)
             self._kind, self._deltas_in_a_row = type(event).__name__, 0
-        if isinstance(event, _DELTAS):
+        if isinstance(event, events.Delta):
             self._deltas_in_a_row += 1
         if self._deltas_in_a_row <= self.LISTED_DELTAS:
             self._write(f"{time.monotonic() - self._began:7.3f} s  {_describe(event)}")
@@ -103,7 +102,6 @@ class LiveState:
         self.open_attempts: dict[str, Attempt] = {}
         """By model. There are two only during a hedge."""
         self._ended_attempts: dict[int, list[Attempt]] = {}
-        self._awaits_first_output = False
         self._tool_being_written = ""
         self._retry_at = 0.0
 
@@ -117,7 +115,7 @@ class LiveState:
 
     def add(self, event: events.Event) -> None:
         self.trace.add(event)
-        if isinstance(event, _DELTAS):
+        if isinstance(event, events.Delta):
             self._add_delta(event)
             return
         match event:
@@ -146,7 +144,6 @@ class LiveState:
                 self.open_attempts[event.model] = Attempt(
                     event.model, RUNNING, time.time(), hedged=event.hedged, simulated=event.simulated
                 )
-                self._awaits_first_output = True
             case events.AttemptEnded():
                 self.open_attempts.pop(event.attempt.model, None)
                 self._ended_attempts.setdefault(self.step, []).append(event.attempt)
@@ -156,18 +153,17 @@ class LiveState:
             case events.RetryScheduled():
                 self._retry_at = time.time() + event.seconds
 
-    def _add_delta(self, delta: events.TextDelta | events.ReasoningDelta | events.ToolCallDelta) -> None:
+    def _add_delta(self, delta: events.Delta) -> None:
         if isinstance(delta, events.TextDelta):
             self.text.append(delta.text)
         elif isinstance(delta, events.ReasoningDelta):
             self.reasoning.append(delta.text)
         elif delta.name:
             self._tool_being_written = delta.name
-        if self._awaits_first_output and len(self.open_attempts) == 1:  # a hedge's loser has ended by now
-            (attempt,) = self.open_attempts.values()
-            self.open_attempts[attempt.model] = replace(attempt, first_output=time.time() - attempt.started_at)
-            self._awaits_first_output = False
-            self.changes += 1
+        for attempt in list(self.open_attempts.values()):  # only the winner, since a hedge's loser has ended by now
+            if attempt.first_output is None:
+                self.open_attempts[attempt.model] = replace(attempt, first_output=time.time() - attempt.started_at)
+                self.changes += 1
 
     def timeline(self) -> Timeline:
         steps = {number: list(attempts) for number, attempts in self._ended_attempts.copy().items()}

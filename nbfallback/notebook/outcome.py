@@ -26,6 +26,12 @@ class NoRun:
     def __init__(self, status: str, error: str) -> None:
         self.status, self.error = status, error
 
+    @classmethod
+    def because_of(cls, error: BaseException | None) -> "NoRun":
+        if isinstance(error, KeyboardInterrupt):
+            return cls("interrupted", "It was interrupted.")
+        return cls("failed", _without_secrets(str(error)))
+
     def __repr__(self) -> str:
         return f"<No answer: {self.error}>"
 
@@ -46,13 +52,13 @@ class OutputVariable:
     def __init__(self, namespace: dict[str, Any], line: str, body: str = "") -> None:
         self._namespace, self._line, self._body = namespace, line, body
         self._name: str | None = None
-        self._is_named = False
+        self._is_bound = False
         self._value: Any = _NOT_SET
 
     def bind(self, name: str | None) -> None:
         """Take the name from the parsed line. None means that the cell sets no variable."""
         self._name = name
-        self._is_named = True
+        self._is_bound = True
 
     def set(self, value: Any) -> None:
         """A late result, from a button or the background, leaves alone a variable that has been reused since."""
@@ -70,14 +76,10 @@ class OutputVariable:
         if error is None or self._value is not _NOT_SET:
             return
         likely_name, other_words = _read_leniently(self._line)
-        if not self._is_named:
+        if not self._is_bound:
             self.bind(likely_name)
-        if self._name is None or self._is_input(self._name, other_words):
-            return
-        if isinstance(error, KeyboardInterrupt):
-            self.set(NoRun("interrupted", "It was interrupted."))
-        else:
-            self.set(NoRun("failed", _without_secrets(str(error))))
+        if self._name is not None and not self._is_input(self._name, other_words):
+            self.set(NoRun.because_of(error))
 
     def _is_input(self, name: str, words: list[str]) -> bool:
         """Whether the cell reads the variable too, so that clearing it would lose what a second try needs."""

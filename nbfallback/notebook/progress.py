@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from IPython.display import display
 
-from nbfallback.agent import Agent
 from nbfallback.batch.progress import BatchProgress
 from nbfallback.errors import RunPausedError
 from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, close, html, shows_widgets, styled_column
@@ -65,17 +64,13 @@ class ProgressWidget:
             self._root = None
 
 
-def run_batch(
-    agent: Agent,
-    frame: "DataFrame",
-    template: str,
-    *,
-    jobs: int,
-    sample: int,
-    variables: Mapping[str, Any],
-    assign: Callable[["DataFrame"], None],
-) -> "DataFrame":
-    """`assign` gets the rows so far however the batch ends. Rows that wait for a decision fail the cell."""
+def show_batch(run: Callable[..., "DataFrame"], assign: Callable[["DataFrame"], None]) -> None:
+    """Run a batch in this cell, which fails if a row waits for a decision.
+
+    Args:
+        run: `Agent.map`, with every argument but `on_progress`.
+        assign: Gets the rows so far, however the batch ends.
+    """
     widget = ProgressWidget()
 
     def conclude(result: "DataFrame", error: BaseException | None) -> None:
@@ -85,7 +80,7 @@ def run_batch(
 
     try:
         with widget:
-            result = agent.map(frame, template, jobs=jobs, sample=sample, variables=variables, on_progress=widget)
+            result = run(on_progress=widget)
     except BaseException as error:
         rows_so_far = getattr(error, "partial", None)
         if rows_so_far is not None:
@@ -97,7 +92,6 @@ def run_batch(
             f"The batch has {plural(widget.latest.paused, 'paused row')}. Each row's `error` says what it waits for, "
             "and `%journal RUN_ID` shows its run. Decide, then run the cell again."
         )
-    return result
 
 
 class Share(NamedTuple):

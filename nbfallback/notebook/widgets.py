@@ -7,14 +7,14 @@ ipywidgets is imported when the first one is made, since a replayed cell needs n
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.resources import files
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, ClassVar
 from uuid import uuid4
 
 from IPython.core.getipython import get_ipython
@@ -30,7 +30,7 @@ Widget = Any
 """ipywidgets has no type annotations."""
 
 MOST_OPEN_PANELS = 4
-LONGEST_REST = 20.0
+LONGEST_WAIT = 20.0
 _BLANK = {"text/plain": ""}
 
 
@@ -138,77 +138,32 @@ def _style_sheet() -> str:
     return str(macros(CARD).style_sheet(files(__package__).joinpath("widgets.css").read_text("utf-8")))
 
 
-class RunOutput(Protocol):
-    """What `OpenViews` needs of a cell's display of a run."""
-
-    @property
-    def run_id(self) -> str: ...
-
-    @property
-    def line(self) -> str: ...
-
-    def stop(self) -> None: ...
-
-    def remove_buttons(self) -> None: ...
-
-    def remove_answered_buttons(self) -> None: ...
+_Inbox = SimpleQueue[tuple[str, Callable[[], object]]]
+_idle_threads: list[_Inbox] = []
 
 
-class OpenViews:
-    """Everything of a kernel's views that outlives its cell. Each dictionary holds the oldest first."""
+def start_in_thread(name: str, job: Callable[[], object]) -> None:
+    """Start a job whose output goes to the cell that is running now.
 
-    def __init__(self) -> None:
-        self.with_buttons: dict[RunOutput, str] = {}
-        """The displays that ask a question, and the ids of their runs."""
-        self.in_background: set[RunOutput] = set()
-        self.panels: dict[Hashable, Panel] = {}
-        self._idle_threads: list[SimpleQueue[tuple[str, Callable[[], object]]]] = []
-
-    def stop_in_background(self, run_ids: Sequence[str] = ()) -> int:
-        """Stop these runs, or all of them if none is named. Returns how many were stopped."""
-        chosen = [display for display in self.in_background.copy() if not run_ids or display.run_id in run_ids]
-        for display in chosen:
-            display.stop()
-        return len(chosen)
-
-    def after_cell(self, *_: object) -> None:
-        """The cell may have answered a question in code."""
-        for display in list(self.with_buttons):
-            display.remove_answered_buttons()
-
-    def in_thread(self, name: str, job: Callable[[], object]) -> None:
-        """Start a job whose output goes to the cell that is running now.
-
-        Threads are used again, because ipykernel opens a socket for each thread that shows something. Unlike a
-        ThreadPoolExecutor's, they are daemons, so that a run in the background does not hold up a restart.
-        """
-        try:
-            inbox = self._idle_threads.pop()
-        except IndexError:
-            inbox = SimpleQueue()
-            threading.Thread(target=self._serve, args=[inbox], daemon=True).start()
-        inbox.put((name, partial(copy_context().run, job)))
-
-    def _serve(self, inbox: SimpleQueue[tuple[str, Callable[[], object]]]) -> None:
-        thread = threading.current_thread()
-        while True:
-            thread.name, job = inbox.get()
-            job()
-            del job  # or an idle thread would keep its last view alive
-            thread.name = "nbfallback-idle"
-            self._idle_threads.append(inbox)
+    Threads are used again, because ipykernel opens a socket for each thread that shows something. Unlike a
+    ThreadPoolExecutor's, they are daemons, so that a run in the background does not hold up a restart.
+    """
+    try:
+        inbox = _idle_threads.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_do_jobs, args=[inbox], daemon=True).start()
+    inbox.put((name, partial(copy_context().run, job)))
 
 
-def open_views() -> OpenViews:
-    """The shell holds it, since a batch's widget and the outage board also work without the magics."""
-    shell: Any = get_ipython()
-    if shell is None:
-        return OpenViews()
-    if "nbfallback_views" not in shell.meta:
-        shell.meta.nbfallback_views = OpenViews()
-        shell.events.register("post_run_cell", shell.meta.nbfallback_views.after_cell)
-    views: OpenViews = shell.meta.nbfallback_views
-    return views
+def _do_jobs(inbox: _Inbox) -> None:
+    thread = threading.current_thread()
+    while True:
+        thread.name, job = inbox.get()
+        job()
+        del job  # or an idle thread would keep its last view alive
+        thread.name = "nbfallback-idle"
+        _idle_threads.append(inbox)
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,8 +173,8 @@ class Refresh:
     work: Callable[[], object]
     every: float
     """Seconds between rounds."""
-    rest: float = 0
-    """After a slow round it waits this many times as long as the round took, up to `LONGEST_REST` seconds."""
+    slowdown: float = 0
+    """After a slow round it waits this many times as long as the round took, up to `LONGEST_WAIT` seconds."""
     first_after: float | None = None
     """Seconds before the first round, if that is not `every`."""
 
@@ -245,7 +200,7 @@ class RefreshThread:
         self._running = threading.Lock()
 
     def start(self) -> None:
-        open_views().in_thread("nbfallback-refresh", self._run)
+        start_in_thread("nbfallback-refresh", self._run)
 
     def stop(self) -> None:
         """Once this returns, the thread changes nothing more."""
@@ -274,7 +229,8 @@ class RefreshThread:
                 began = time.monotonic()
                 refresh.work()
                 ended = time.monotonic()
-            due[refresh] = ended + max(refresh.every, min(refresh.rest * (ended - began), LONGEST_REST))
+            wait_after_slow_round = min(refresh.slowdown * (ended - began), LONGEST_WAIT)
+            due[refresh] = ended + max(refresh.every, wait_after_slow_round)
 
 
 class Panel(ABC):
@@ -282,6 +238,9 @@ class Panel(ABC):
 
     Its static snapshot is an output of its own and is kept up to date, so a saved notebook needs no widget state.
     """
+
+    _open_panels: ClassVar[dict[Hashable, "Panel"]] = {}
+    """By the place where each is shown, oldest first."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -308,7 +267,7 @@ class Panel(ABC):
     def assemble(self, head: list[Widget], *body: Widget) -> None:
         close_button = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
         top = row(*head, close_button, classes="bar head ruled")
-        self.root = styled_column(top, self._problem_notice, *body, classes="desk")
+        self.root = styled_column(top, self._problem_notice, *body, classes="panel")
         self.redraw()
 
     def redraw(self) -> None:
@@ -321,7 +280,6 @@ class Panel(ABC):
 
     def show(self, place: Hashable) -> None:
         """Closes the panel that was shown in the same place, and the oldest past `MOST_OPEN_PANELS`."""
-        self._open_panels = open_views().panels
         for oldest in list(self._open_panels.values())[: 1 - MOST_OPEN_PANELS]:
             oldest.close()
         if place in self._open_panels:
@@ -332,7 +290,7 @@ class Panel(ABC):
         self._slot = Slot()
         self._snapshot_slot = Slot(self._saved)
         self._slot.show(self.root)
-        refreshes = [*self.refreshes(), Refresh(self._save_snapshot, every=1.0, rest=10)]
+        refreshes = [*self.refreshes(), Refresh(self._save_snapshot, every=1.0, slowdown=10)]
         self._thread = RefreshThread(*map(self._reporting_problems, refreshes), lock=self.lock)
         self._thread.start()
 
@@ -355,7 +313,7 @@ class Panel(ABC):
     def tell(self, text: str = "", colour: str = RED) -> None:
         self.notice.value = _callout(text, colour)
 
-    def guarded(self, action: Callable[[], object]) -> None:
+    def showing_errors(self, action: Callable[[], object]) -> None:
         """Do it, and show its error in the panel. The kernel would send that to a log that nobody reads."""
         self.tell()
         try:
@@ -369,7 +327,7 @@ class Panel(ABC):
         def handle(*_: object) -> None:
             with self.lock:
                 if not self._is_drawing:
-                    self.guarded(act_and_redraw)
+                    self.showing_errors(act_and_redraw)
 
         def act_and_redraw() -> None:
             try:

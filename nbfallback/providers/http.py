@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from ipaddress import ip_address, ip_network
 from time import monotonic
 from typing import NamedTuple, Self, cast
@@ -37,7 +37,6 @@ _HEADERS = {
 }
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _BROKEN = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
-_parse_url = lru_cache(maxsize=256)(httpx.URL)
 _thread_state = threading.local()
 
 
@@ -130,7 +129,7 @@ class HttpStream:
     def __init__(self, url: str, headers: Mapping[str, str], body: bytes, read_timeout: float) -> None:
         """`read_timeout` bounds each wait on the socket, and raises `TimeoutError`."""
         try:
-            target = _parse_url(url)
+            target = httpx.URL(url)
         except httpx.InvalidURL as error:
             raise ModelError(f"The URL is not valid: {error}", kind="not_found") from None
         scheme, host, port = target.scheme, target.raw_host.decode(), target.port

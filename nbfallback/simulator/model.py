@@ -12,7 +12,7 @@ import msgspec
 from anyio.lowlevel import checkpoint
 
 from nbfallback.errors import UsageError
-from nbfallback.events import ReasoningDelta, TextDelta, ToolCallDelta
+from nbfallback.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from nbfallback.messages import (
     FinishReason,
     Image,
@@ -44,7 +44,6 @@ from nbfallback.simulator.script import ReplyPart, Script, Scripted, think
 from nbfallback.text import did_you_mean
 
 KEPT_REQUESTS = 100
-Delta = TextDelta | ReasoningDelta | ToolCallDelta
 _TOKEN = re.compile(r"\s*\S{1,24}|\s+")
 _POLL_SECONDS = 0.02
 """How often a waiting reply checks whether the model's health has changed."""

@@ -121,7 +121,7 @@ def test_a_mistaken_registration_is_refused(name, options, words):
         ("sim/429, sim:ok,", {}, ["sim/429", "sim/ok"]),
         (
             "groq/a,b",
-            {"fallback_models": split_commas(["c", "vllm/d,e"])},
+            {"fallback_models": ["c", "vllm/d", "e"]},
             ["groq/a", "groq/b", "groq/c", "vllm/d", "groq/e"],
         ),
         ("a/b", {"provider": "openrouter", "fallback_models": ["qwen:7b"]}, ["openrouter/a/b", "openrouter/qwen:7b"]),

@@ -18,7 +18,7 @@ from tests.support.postgres import PASSWORD
 
 def open_inspector(lab, where):
     lab.open("%load_ext nbfallback", f"%journal --journal {where}").run(0)
-    return lab.run(1).locator(".nbf-desk")
+    return lab.run(1).locator(".nbf-panel")
 
 
 def press(desk, name):
@@ -32,7 +32,7 @@ def expect_listed(desk, *run_ids):
 def test_each_control_works_on_postgres_and_no_password_shows(lab, postgres_url):
     journal = journals.fill(postgres_url)
     lab.open(f"%load_ext nbfallback\n%config AgentMagics.journal = {postgres_url!r}", "%journal").run(0)
-    desk = lab.run(1).locator(".nbf-desk")
+    desk = lab.run(1).locator(".nbf-panel")
     main, status, model = desk.locator(".nbf-main"), desk.locator("select").nth(0), desk.locator("select").nth(1)
     expect(desk).to_contain_text("1–10 of 13")
     expect(lab.output(1).locator(".nbf-snapshot")).to_be_hidden()
@@ -104,7 +104,7 @@ def test_it_follows_a_run_that_another_process_is_writing(lab):
         worker.join()
     expect(desk).to_contain_text("Worth the wait.")
     lab.run(1)
-    expect(lab.page.locator(".nbf-desk")).to_have_count(1)
+    expect(lab.page.locator(".nbf-panel")).to_have_count(1)
 
 
 def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):

@@ -10,7 +10,7 @@ from tests.support.lab import lab, lab_server  # noqa: F401
 
 def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):  # noqa: F811
     lab.open("%load_ext nbfallback", "%agent playground").run(0)
-    board = lab.run(1).locator(".nbf-desk")
+    board = lab.run(1).locator(".nbf-panel")
     primary, backup = board.locator(".nbf-candidate").nth(0), board.locator(".nbf-candidate").nth(1)
 
     def press(name):

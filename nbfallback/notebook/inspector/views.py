@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbfallback.errors import describe
+from nbfallback.messages import CostTotal
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
 from nbfallback.notebook.widgets import in_kernel
 from nbfallback.render import Bundle, as_text
@@ -100,8 +101,7 @@ def records_pane(state: InspectorState, run: Run, with_bodies: bool = True) -> H
     if state.step < state.steps:
         later = (index for index, record in enumerate(records) if getattr(record.entry, "step", 0) > state.step)
         records = records[: next(later, len(records))]
-    table = macros(PANEL).record_table(record_table(records, with_bodies))
-    return macros(PANEL).pin_and_claim(run.state.pin, state.claim) + table
+    return macros(PANEL).pin_and_claim(run.state.pin, state.claim) + record_table(records, with_bodies)
 
 
 def run_foot(state: InspectorState, run: Run, card: CardView, table: str) -> Html:
@@ -109,37 +109,23 @@ def run_foot(state: InspectorState, run: Run, card: CardView, table: str) -> Htm
 
 
 class RecordRow(NamedTuple):
-    seq: int
-    key: str
-    at: float
+    record: stored.Record
     words: str
     is_pin: bool
     body: str
     """Its JSON, if the row opens to show that."""
 
 
-class RecordTable(NamedTuple):
-    rows: Sequence[RecordRow]
-    hidden: int
-
-
-def record_table(records: Sequence[stored.Record], with_bodies: bool) -> RecordTable:
+def record_table(records: Sequence[stored.Record], with_bodies: bool) -> Html:
     """The latest records, and every pin."""
     rows = []
     for index, record in enumerate(records):
         is_pin = isinstance(record.entry, stored.PinEntry)
         if is_pin or index >= len(records) - MOST_RECORDS:
             words = one_line(_entry_in_words(record.entry), 160)
-            row = RecordRow(
-                seq=record.seq,
-                key=record.key,
-                at=record.at,
-                words=f"kept · {words}" if record.inherited else words,
-                is_pin=is_pin,
-                body=stored.encode_entry(record.entry).decode() if with_bodies else "",
-            )
-            rows.append(row)
-    return RecordTable(rows, hidden=len(records) - len(rows))
+            body = stored.encode_entry(record.entry).decode() if with_bodies else ""
+            rows.append(RecordRow(record, f"kept · {words}" if record.inherited else words, is_pin, body))
+    return macros(PANEL).record_table(rows, hidden=len(records) - len(rows))
 
 
 def _entry_in_words(entry: stored.Entry) -> str:
@@ -282,10 +268,12 @@ def _figures(candidates: Sequence[ModelSummary], runs: int) -> dict[str, str]:
 
 
 def _cost_of_all(candidates: Sequence[ModelSummary]) -> str:
-    known = sum(each.cost or 0.0 for each in candidates)
-    if all(each.cost is not None for each in candidates):
-        return money(known)
-    return f"over {money(known)}" if known >= 0.0001 else "unknown"
+    total = CostTotal()
+    for candidate in candidates:
+        total.add(candidate.cost, candidate.model)
+    if not total.unpriced:
+        return money(total.known)
+    return f"over {money(total.known)}" if total.known >= 0.0001 else "unknown"
 
 
 def _outcomes_row(candidate: ModelSummary, summary: Summary) -> ChartRow:

@@ -75,7 +75,7 @@ class Inspector(Panel):
         self._slider = self._control("IntSlider", "step", self._slide, description="Step")
         self._fork_warning = html()
         self._fork_model = make("Text", "grow", placeholder="Another model, such as sim/ok (optional)")
-        self._fork_button = button("Fork", partial(self.guarded, self._fork))
+        self._fork_button = button("Fork", partial(self.showing_errors, self._fork))
         self._other_run = self._control("Dropdown", "whole", self._keep_run, description="Compare with")
         self._fork_bar = column(self._fork_warning, row(self._fork_model, self._fork_button, self._other_run))
         self._pane = html(classes="scroll")
@@ -93,7 +93,7 @@ class Inspector(Panel):
                 self.redraw()
 
         seconds = {self.state.read_run: 0.3, self.state.read_page: 0.5, self.state.read_summary: 2.0}
-        return [Refresh(partial(redraw_if_changed, read), every, rest=30) for read, every in seconds.items()]
+        return [Refresh(partial(redraw_if_changed, read), every, slowdown=30) for read, every in seconds.items()]
 
     # What the controls do
 
@@ -212,7 +212,7 @@ class Inspector(Panel):
         old, new = self._questions.children, []
         if run.pending:
             # The buttons get a copy, because a decision changes the object that it is made through.
-            buttons = DecisionButtons(copy(run), lambda decided: self.guarded(partial(self._resume, decided)))
+            buttons = DecisionButtons(copy(run), lambda decided: self.showing_errors(partial(self._resume, decided)))
             questions = html(macros(CARD).questions(card, with_advice=False))
             new.append(column(questions, column(buttons.root, classes="answers"), classes="ruled"))
         self._questions.children = new

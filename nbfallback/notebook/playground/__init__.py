@@ -144,7 +144,7 @@ class _Board(Panel):
         return _snapshot(self._controller)
 
     def refreshes(self) -> list[Refresh]:
-        return [Refresh(self.redraw, every=0.08, rest=3)]
+        return [Refresh(self.redraw, every=0.08, slowdown=3)]
 
     def draw(self) -> None:
         controller, log = self._controller, self._controller.log

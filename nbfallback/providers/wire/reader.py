@@ -52,7 +52,8 @@ class EventParser:
         self._partial_line = bytearray()
         self._after_cr = False
         self._name = b""
-        self._data: bytes | bytearray | None = None
+        self._data = bytearray()
+        """The event's data lines so far, each with a line feed after it."""
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         """The name, which may be empty, and the data of each event that this chunk completes."""
@@ -70,14 +71,12 @@ class EventParser:
             _append_within_limit(self._partial_line, rest)
         events = []
         for line in lines:
-            if not line:
-                if self._data:
-                    events.append((self._name, bytes(self._data)))
-                self._name, self._data = b"", None
-            elif self._data is None and line.startswith(b"data: "):
-                self._data = line.removeprefix(b"data: ")  # a shortcut for the usual line
-            else:
+            if line:
                 self._field(line)
+                continue
+            if data := bytes(self._data).removesuffix(b"\n"):
+                events.append((self._name, data))
+            self._name, self._data = b"", bytearray()
         return events
 
     def end(self) -> list[tuple[bytes, bytes]]:
@@ -93,12 +92,7 @@ class EventParser:
         elif field in (b"data", b"error"):
             if field == b"error":  # older llama.cpp builds report failures in this field
                 self._name = field
-            if self._data is None:
-                self._data = value
-            else:
-                if not isinstance(self._data, bytearray):
-                    self._data = bytearray(self._data)
-                _append_within_limit(self._data, b"\n" + value)
+            _append_within_limit(self._data, value + b"\n")
         elif field not in (b"", b"id", b"retry"):
             _append_within_limit(self.stray, line + b"\n")
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from nbfallback.errors import ModelError
-from nbfallback.events import ReasoningDelta, TextDelta, ToolCallDelta
+from nbfallback.events import Delta, TextDelta, ToolCallDelta
 from nbfallback.messages import (
     FinishReason,
     Image,
@@ -22,6 +22,7 @@ from nbfallback.messages import (
     Usage,
     Value,
 )
+from nbfallback.providers.wire.reader import parse_arguments
 from nbfallback.simulator.script import call_id
 
 Role = Literal["user", "assistant", "tool"]
@@ -58,10 +59,7 @@ class Block(Struct):
     @property
     def arguments(self) -> Json | None:
         """For the protocols that carry an object. None if the script wrote something else."""
-        try:
-            return msgspec.json.decode(self.text or "{}", type=Json)
-        except msgspec.DecodeError:
-            return None
+        return parse_arguments(self.text or "{}")
 
 
 class ResponseEncoder(ABC):
@@ -95,7 +93,7 @@ class ResponseEncoder(ABC):
         """What the provider sends before it has any output."""
         return b""
 
-    def add_delta(self, delta: TextDelta | ReasoningDelta | ToolCallDelta) -> bytes:
+    def add_delta(self, delta: Delta) -> bytes:
         events = b""
         if block := self._block_started_by(delta):
             events = self._end_last_block() + self._block_start(block)
@@ -106,7 +104,7 @@ class ResponseEncoder(ABC):
             events += self._block_delta(self.blocks[-1], text)
         return events
 
-    def _block_started_by(self, delta: TextDelta | ReasoningDelta | ToolCallDelta) -> Block | None:
+    def _block_started_by(self, delta: Delta) -> Block | None:
         index = len(self.blocks)
         if isinstance(delta, ToolCallDelta):
             if not delta.name:  # only a call's first delta has its name
