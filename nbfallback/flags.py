@@ -159,9 +159,9 @@ class Parser(argparse.ArgumentParser):
             for flag in section:
                 group.add_argument(*flag.spellings, **_argparse_options(flag))
 
-    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+    def parse_known_args(self, args: Sequence[str], namespace: Any = None) -> tuple[Options, list[str]]:  # type: ignore[override]
         # Unknown flags are looked for first, because argparse would report what a mistyped flag has left missing.
-        for word in args or ():
+        for word in args:
             name = word.partition("=")[0]
             if name == "--":
                 break

@@ -52,8 +52,7 @@ RESUME_PARSER.set_defaults(system=None, system_var=None)
 
 def parse(parser: Parser, words: list[str]) -> Options:
     """Words that belong to no flag are models, and are added to `model`."""
-    options = Options()
-    _, models = parser.parse_known_args(words, options)
+    options, models = parser.parse_known_args(words)
     for word in models:
         if word.startswith("-"):
             parser.refuse_flag(word)

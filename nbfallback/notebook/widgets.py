@@ -7,8 +7,8 @@ ipywidgets is imported when the first one is made, since a replayed cell needs n
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -280,8 +280,9 @@ class Panel(ABC):
 
     def show(self, place: Hashable) -> None:
         """Closes the panel that was shown in the same place, and the oldest past `MOST_OPEN_PANELS`."""
-        for oldest in list(self._open_panels.values())[: 1 - MOST_OPEN_PANELS]:
-            oldest.close()
+        newest_first = list(reversed(self._open_panels.values()))
+        for surplus in newest_first[MOST_OPEN_PANELS - 1 :]:
+            surplus.close()
         if place in self._open_panels:
             self._open_panels[place].close()
         self._place = place
@@ -313,11 +314,12 @@ class Panel(ABC):
     def tell(self, text: str = "", colour: str = RED) -> None:
         self.notice.value = _callout(text, colour)
 
-    def showing_errors(self, action: Callable[[], object]) -> None:
-        """Do it, and show its error in the panel. The kernel would send that to a log that nobody reads."""
+    @contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        """Show a click's error in the panel. The kernel would send it to a log that nobody reads."""
         self.tell()
         try:
-            action()
+            yield
         except NbfallbackError as error:
             self.tell(str(error))
 
@@ -326,14 +328,13 @@ class Panel(ABC):
 
         def handle(*_: object) -> None:
             with self.lock:
-                if not self._is_drawing:
-                    self.showing_errors(act_and_redraw)
-
-        def act_and_redraw() -> None:
-            try:
-                action()
-            finally:
-                self.redraw()
+                if self._is_drawing:
+                    return
+                with self.showing_errors():
+                    try:
+                        action()
+                    finally:
+                        self.redraw()
 
         return handle
 

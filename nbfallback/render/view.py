@@ -1,5 +1,7 @@
 """The view model: what is said about a run, as frozen values that hold no HTML.
 
+`mimebundle` hands the result of `card_view` to the macro `run_card` in card.html, which lays it out.
+
 The card, the live view, the inspector and the outage board are all drawn from these values. Every list is bounded,
 and a `str` in a list of values stands for the items that were left out. Long texts are clipped as they are drawn.
 """
@@ -64,7 +66,7 @@ _ATTEMPT_MARKS = {
 
 
 class Extras(NamedTuple):
-    """What the cell knows and the run does not."""
+    """What a notebook cell adds to its run's card: the format that it asked for, its notes, and the events."""
 
     format: str = "markdown"
     notes: Sequence[str] = ()

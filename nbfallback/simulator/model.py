@@ -184,7 +184,7 @@ class SimulatedModel:
         items: list[Delta | Response] = [*deltas, response]
         for item in items:
             may_fail = progress.fault is not None or self.fault is not progress.health
-            if may_fail or self._delay(progress):
+            if may_fail or self._delay(progress):  # otherwise a long answer would pay for `_wait` at each word
                 fault = await self._wait(progress, with_timeouts)
                 if fault:
                     yield fault

@@ -202,3 +202,12 @@ def test_it_follows_another_process_and_nothing_piles_up(kernel):
     assert kernel.widgets == {}
     assert "No runs yet" in last.html
     assert "Written elsewhere" in first.html
+
+
+def test_a_fifth_inspector_closes_the_oldest(kernel):
+    for number in range(5):
+        Agent("sim/echo").run("Hi", run_id=f"run-{number}")
+    for number in range(5):
+        kernel.run(f"%journal run-{number}")
+    still_open = [number for number in range(5) if f"%journal messages run-{number}" in kernel.live]
+    assert still_open == [1, 2, 3, 4]

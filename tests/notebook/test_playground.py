@@ -10,7 +10,7 @@ from nbfallback.notebook.playground import Playground
 from tests.support.journals import as_nbval_sees
 from tests.support.kernel import WIDGET, kernel  # noqa: F401
 
-STORY = """
+SCRIPT = """
 board.set("primary", 429); board.run(hold_at=2); board.second_worker()
 board.crash(); board.heal(); board.resume()
 """
@@ -29,7 +29,7 @@ def is_gone(process):
         return True
 
 
-def test_the_whole_story_is_played_by_real_processes(board, monkeypatch):
+def test_the_whole_script_is_played_by_real_processes(board, monkeypatch):
     monkeypatch.setenv("NBFALLBACK_REPLAY_ONLY", "1")
     assert "429" in board.hint
     board.set("sim/primary", 429)
@@ -120,16 +120,16 @@ def test_a_new_playground_ends_the_last(board):
         board.run()
 
 
-def test_unattended_it_shows_the_same_static_story_each_time(kernel):  # noqa: F811
+def test_unattended_it_shows_the_same_static_board_each_time(kernel):  # noqa: F811
     def play():
         opened = kernel.run("%agent playground --pace 0 -o board", interactive=False)
-        played = kernel.run(f"{STORY}board", interactive=False)
+        played = kernel.run(f"{SCRIPT}board", interactive=False)
         return opened.outputs, played.text + as_nbval_sees(played.html)
 
-    opened, story = play()
-    assert (opened, story) == play()
-    assert "the pin holds" in story
-    assert "RunBusyError" in story
+    opened, board_shown = play()
+    assert (opened, board_shown) == play()
+    assert "the pin holds" in board_shown
+    assert "RunBusyError" in board_shown
     assert not kernel.widgets
     assert all(WIDGET not in output for output in opened)
 

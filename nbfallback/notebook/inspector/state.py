@@ -14,11 +14,11 @@ MOST_OWN_RUNS = 1000
 
 
 class InspectorState:
-    def __init__(self, journal: Journal, wanted: RunFilter, run_id: str | None = None, flags: str = "") -> None:
+    def __init__(self, journal: Journal, wanted: RunFilter, run_id: str | None = None, journal_flag: str = "") -> None:
         self.journal, self.wanted = journal, wanted
-        self.flags = flags
+        self.journal_flag = journal_flag
         """What a `%journal` line needs in order to reach this journal."""
-        self.may_save_others = run_id is not None or bool(flags)
+        self.may_save_others = run_id is not None or bool(journal_flag)
         """Whether the user named a run or a journal, and so means the saved notebook to show what is in it."""
         self.page = 0
         self.rows: list[RunRow] = []
@@ -38,7 +38,7 @@ class InspectorState:
         """A copy that sees only what this kernel has made or replayed. A journal may hold other notebooks' prompts."""
         own = current_session().used_runs(self.journal.store)[-MOST_OWN_RUNS:]
         chosen = self.run.id if self.run and self.is_chosen and self.run.id in own else None
-        narrowed = InspectorState(self.journal, replace(self.wanted, run_ids=own), chosen, self.flags)
+        narrowed = InspectorState(self.journal, replace(self.wanted, run_ids=own), chosen, self.journal_flag)
         if chosen:
             narrowed.step = self.step
         return narrowed

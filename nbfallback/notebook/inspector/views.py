@@ -80,7 +80,7 @@ def _is_shown(state: InspectorState, row: RunRow) -> bool:
 
 def _command(state: InspectorState, table: str, *words: str) -> str:
     """The line that gives a table as a DataFrame."""
-    return one_line(" ".join(["%journal", table, *map(shlex.quote, words), state.flags]), 400)
+    return one_line(" ".join(["%journal", table, *map(shlex.quote, words), state.journal_flag]), 400)
 
 
 # The chosen run
@@ -230,28 +230,20 @@ class ChartRow(NamedTuple):
         return sum(segment.size for segment in self.segments)
 
 
-class SummaryView(NamedTuple):
-    figures: dict[str, str]
-    outcomes: Sequence[ChartRow]
-    latencies: Sequence[ChartRow]
-    costs: Sequence[ChartRow]
-    hidden: int
-    """How many candidates are not shown."""
-
-
 def summary_pane(state: InspectorState) -> Html:
     candidates = state.summary.candidates
     if not candidates:
         return macros(PANEL).remark("No model has been asked yet.")
     shown = sorted(candidates, key=lambda each: each.attempts, reverse=True)[:MOST_CANDIDATES]
-    view = SummaryView(
+    return macros(PANEL).summary(
         figures=_figures(candidates, state.total),
         outcomes=[_outcomes_row(each, state.summary) for each in shown],
         latencies=[_latency_row(each) for each in shown if each.wins],
         costs=[_cost_row(each) for each in shown if each.wins or each.cost],
         hidden=len(candidates) - len(shown),
+        outcomes_command=_command(state, "outcomes"),
+        summary_command=_command(state, "summary"),
     )
-    return macros(PANEL).summary(view, _command(state, "outcomes"), _command(state, "summary"))
 
 
 def _figures(candidates: Sequence[ModelSummary], runs: int) -> dict[str, str]:

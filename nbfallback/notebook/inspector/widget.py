@@ -75,7 +75,7 @@ class Inspector(Panel):
         self._slider = self._control("IntSlider", "step", self._slide, description="Step")
         self._fork_warning = html()
         self._fork_model = make("Text", "grow", placeholder="Another model, such as sim/ok (optional)")
-        self._fork_button = button("Fork", partial(self.showing_errors, self._fork))
+        self._fork_button = button("Fork", self._fork)
         self._other_run = self._control("Dropdown", "whole", self._keep_run, description="Compare with")
         self._fork_bar = column(self._fork_warning, row(self._fork_model, self._fork_button, self._other_run))
         self._pane = html(classes="scroll")
@@ -128,31 +128,33 @@ class Inspector(Panel):
         self.state.step = self._slider.value
 
     def _fork(self) -> None:
-        with self.lock:
-            source = self.state.run
-            if source is None:
-                return
-            models = self._fork_model.value.replace(",", " ").split()
-            fork = source.fork(max(self.state.step, 1), model=models or None, resume=False)
-            self.state.choose(fork.id)
-            self.state.read_page()
-            self.redraw()
-        self._resume(fork)
+        with self.showing_errors():
+            with self.lock:
+                source = self.state.run
+                if source is None:
+                    return
+                models = self._fork_model.value.replace(",", " ").split()
+                fork = source.fork(max(self.state.step, 1), model=models or None, resume=False)
+                self.state.choose(fork.id)
+                self.state.read_page()
+                self.redraw()
+            self._resume(fork)
 
     def _resume(self, run: Run) -> None:
         """The lock is not held while the run takes its steps, so that the panel goes on following it."""
         self._keep_run()
-        try:
-            if not run.notice and not run.pending:
-                with suppress(RunPausedError):  # its next question is about to be shown
-                    run.retry()
-        finally:
-            with self.lock:
-                self.state.read_page()
-                self.state.read_run()
-                self.redraw()
-        if run.notice:
-            self.tell(run.notice, BLUE)
+        with self.showing_errors():
+            try:
+                if not run.notice and not run.pending:
+                    with suppress(RunPausedError):  # its next question is about to be shown
+                        run.retry()
+            finally:
+                with self.lock:
+                    self.state.read_page()
+                    self.state.read_run()
+                    self.redraw()
+            if run.notice:
+                self.tell(run.notice, BLUE)
 
     # Drawing
 
@@ -212,7 +214,7 @@ class Inspector(Panel):
         old, new = self._questions.children, []
         if run.pending:
             # The buttons get a copy, because a decision changes the object that it is made through.
-            buttons = DecisionButtons(copy(run), lambda decided: self.showing_errors(partial(self._resume, decided)))
+            buttons = DecisionButtons(copy(run), self._resume)
             questions = html(macros(CARD).questions(card, with_advice=False))
             new.append(column(questions, column(buttons.root, classes="answers"), classes="ruled"))
         self._questions.children = new

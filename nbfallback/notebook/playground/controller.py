@@ -118,10 +118,6 @@ class Controller:
             process = self._processes[self.log.owner.pid]
         process.kill()
 
-    def wait(self) -> None:
-        """Wait until every worker has ended or is held."""
-        self._wait_for(self.workers)
-
     def read_journal(self) -> None:
         if self.log.run_id and not self.is_closed:
             claims = find_claims(self.journal.store, self.log.run_id)
@@ -177,7 +173,7 @@ class Controller:
             else:
                 worker = self._start_worker(hold_at)
         if wait:
-            self._wait_for([worker])
+            self._wait_for(worker)
 
     def _start_worker(self, hold_at: int | None) -> Worker:
         process = self._spare
@@ -201,9 +197,9 @@ class Controller:
                 del self._processes[worker.pid]
             self.changed.notify_all()
 
-    def _wait_for(self, workers: list[Worker]) -> None:
+    def _wait_for(self, worker: Worker) -> None:
         with self.changed:
-            while any(worker.state in ("starting", "working") for worker in workers):
+            while worker.state in ("starting", "working"):
                 self.changed.wait(timeout=0.1)  # in slices, so that an interrupt gets in
 
 
