@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from nbfallback.blocking import block_on
 from nbfallback.errors import NbfallbackWarning, UsageError
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.journal import Journal, PathLike
@@ -17,8 +16,8 @@ from nbfallback.messages import Message, Request
 from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
 from nbfallback.providers.registry import default_model
-from nbfallback.run import AsyncRunStream, Run, RunStream, execute, warn_about
-from nbfallback.runner.config import AgentConfig, OnRepeat, Options, recorded_chain
+from nbfallback.run import AsyncRunStream, Run, RunStream, execute, execute_blocking, warn_about
+from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
 from nbfallback.runner.identity import propose, require_same
 from nbfallback.runner.loop import RunRequest
@@ -79,7 +78,7 @@ class Agent:
         self._toolbox = None if tools is None else make_toolbox(tools)
         self._system = None if system is None else well_formed(system)
         self._output = None if output is None else as_output(output)
-        self._options = Options(
+        self._options = AgentOptions(
             retries=retries,
             max_steps=max_steps,
             max_cost=max_cost,
@@ -110,8 +109,9 @@ class Agent:
             "journal": self.journal,
             **asdict(self._options),
         }
-        for name in changes.keys() - arguments.keys():
-            raise UsageError(f"An agent has no argument {name!r}.{did_you_mean(name, arguments)}")
+        for name in changes:
+            if name not in arguments:
+                raise UsageError(f"An agent has no argument {name!r}.{did_you_mean(name, arguments)}")
         copy = Agent(**arguments | changes)
         if "journal" not in changes:
             copy._has_own_journal = self._has_own_journal
@@ -143,7 +143,7 @@ class Agent:
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
         request = self._request(prompt_message(prompt, attach), run_id, sample, after)
-        return warn_about(_block(request, _new_context(on_event)))
+        return warn_about(execute_blocking(request, _new_context(on_event)))
 
     async def arun(
         self,
@@ -188,7 +188,7 @@ class Agent:
 
     def resume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
-        return warn_about(_block(self._request_to_resume(run), _resume_context(on_event)))
+        return warn_about(execute_blocking(self._request_to_resume(run), _resume_context(on_event)))
 
     async def aresume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """The async form of `resume`."""
@@ -361,10 +361,6 @@ def _resume_context(on_event: Observer | None = None) -> RunContext:
 
 def _new_context(on_event: Observer | None = None) -> RunContext:
     return replace(_resume_context(on_event), cell=current_session().current_cell())
-
-
-def _block(request: RunRequest, context: RunContext) -> Run:
-    return block_on(lambda task: execute(request, replace(context, calling_thread=task)))
 
 
 def _ignore(progress: "BatchProgress") -> None:

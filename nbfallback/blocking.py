@@ -83,7 +83,10 @@ class Task(Generic[T]):
         self._portal: _Portal | None = None
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
-        self._outcome: tuple[T] | BaseException | None = None
+        self._is_done = False
+        self._result: T
+        self._error: BaseException | None = Cancelled()
+        """It stays so unless the coroutine returns or raises."""
         self._ended = threading.Lock()
         self._ended.acquire()
         self.thread_id = threading.get_ident()
@@ -99,19 +102,18 @@ class Task(Generic[T]):
         portal.portal.start_task_soon(self._main, work)
 
     async def _main(self, work: Callable[[], Awaitable[T]]) -> None:
-        outcome: tuple[T] | BaseException = Cancelled()
         try:
             with anyio.CancelScope() as self._scope:
                 if not self._cancelled:
-                    outcome = (await work(),)
+                    self._result = await work()
+                    self._error = None
         except asyncio.CancelledError:
             raise
-        except (
-            BaseException
-        ) as error:  # Left to escape from a task, `SystemExit` would end the loop that all runs share.
-            outcome = error
+        except BaseException as error:
+            # Left to escape from a task, `SystemExit` would end the event loop that all runs share.
+            self._error = error
         finally:
-            self._outcome = outcome
+            self._is_done = True
             self._ended.release()
             self._inbox.put(self)
 
@@ -123,7 +125,7 @@ class Task(Generic[T]):
 
     def items(self) -> Iterator[Any]:
         """What the coroutine sends, until it ends. The sync calls that it asks for are run on the way."""
-        while self._outcome is None or not self._inbox.empty():
+        while not self._is_done or not self._inbox.empty():
             self.thread_id = threading.get_ident()
             try:
                 item = self._inbox.get(timeout=POLL_SECONDS)
@@ -138,15 +140,14 @@ class Task(Generic[T]):
     def result(self) -> T:
         for _ in self.items():
             pass
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        assert self._outcome is not None
-        return self._outcome[0]
+        if self._error is not None:
+            raise self._error
+        return self._result
 
     def cancel(self, wait: bool = True) -> None:
         """Stop the coroutine if it still runs, and wait a moment for it to close sockets and release claims."""
         self._cancelled = True
-        if self._portal is None or self._outcome is not None:
+        if self._portal is None or self._is_done:
             return
         with suppress(RuntimeError):  # The loop has closed.
             self._portal.loop.call_soon_threadsafe(lambda: self._scope.cancel() if self._scope else None)

@@ -16,7 +16,7 @@ from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.providers.model import Model
 from nbfallback.runner import branches
-from nbfallback.runner.config import AgentConfig, Options, describe_candidates, recorded_chain
+from nbfallback.runner.config import AgentConfig, AgentOptions, describe_candidates, recorded_chain
 from nbfallback.runner.context import RunContext
 from nbfallback.runner.decisions import CHOICES, Question, decide
 from nbfallback.runner.loop import Execution, RunRequest
@@ -184,7 +184,7 @@ class Run(RunView):
         )
 
     def _amend(self, entries: Callable[[State], list[Entry]]) -> None:
-        options = self.config.options if self.config else Options()
+        options = self.config.options if self.config else AgentOptions()
         self.recorder = block_on(lambda task: self.recorder.amend(entries, options.claim_ttl))
 
     def _resume_if_ready(self, resume: bool) -> Self:
@@ -197,8 +197,7 @@ class Run(RunView):
         if config is None:
             self.info = ReplayInfo(notice=RUN_THE_CELL)
             return
-        request, context = RunRequest(self.recorder.first_of_line(), config), RunContext()
-        block_on(lambda task: execute(request, replace(context, calling_thread=task), self._follow))
+        execute_blocking(RunRequest(self.recorder.first_of_line(), config), RunContext(), self._follow)
         warn_about(self)
 
     def _follow(self, run: "Run") -> None:
@@ -222,6 +221,11 @@ def warn_about(run: Run) -> Run:
     for warning in run.warnings:
         warnings.warn(f"Run {run.id!r}: {warning}", NbfallbackWarning, stacklevel=level)
     return run
+
+
+def execute_blocking(request: RunRequest, context: RunContext, on_run: Callable[[Run], None] | None = None) -> Run:
+    """Like `execute`, with the sync tools in the calling thread."""
+    return block_on(lambda task: execute(request, replace(context, calling_thread=task), on_run))
 
 
 async def execute(request: RunRequest, context: RunContext, on_run: Callable[[Run], None] | None = None) -> Run:

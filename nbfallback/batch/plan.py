@@ -129,9 +129,9 @@ def _refuse_near_misses(template: str, names: list[str]) -> None:
         name = inside.partition(":")[0]
         if inside in names or name in names or name.isidentifier() or name.lstrip()[:1] in "\"'":
             continue
-        for near in get_close_matches(name.lower(), spellings, n=1, cutoff=0.8):
+        if near := get_close_matches(name.lower(), spellings, n=1, cutoff=0.8):
             raise UsageError(
-                f"The prompt has {{{inside}}}, but there is no such column. Did you mean {{{spellings[near]}}}?"
+                f"The prompt has {{{inside}}}, but there is no such column. Did you mean {{{spellings[near[0]]}}}?"
             )
 
 

@@ -82,8 +82,8 @@ class Batch:
         task: Task[None] = Task()
         with self._keeping_partial(report):
             try:
-                for _ in self._prepare():
-                    report(self._progress())
+                for progress in self._prepare():
+                    report(progress)
                 task.start(lambda: self._work(task.send))
                 _report_all(task, report)
                 task.result()
@@ -99,8 +99,8 @@ class Batch:
     async def arun(self, report: Report) -> "DataFrame":
         with self._keeping_partial(report):
             chunks = self._prepare()
-            while await in_worker_thread(lambda: next(chunks, False)):
-                report(self._progress())
+            while progress := await in_worker_thread(lambda: next(chunks, None)):
+                report(progress)
             await self._work(report)
             return self._result()
 
@@ -132,8 +132,8 @@ class Batch:
     def _result(self) -> "DataFrame":
         return table(self._rows.index, list(self._plan.job_of_row), self._agent)
 
-    def _prepare(self) -> Iterator[bool]:
-        """Render every row and replay what can simply be looked up. It yields after each chunk."""
+    def _prepare(self) -> Iterator[BatchProgress]:
+        """Render every row and replay what can simply be looked up. It reports after each chunk."""
         executor, counted, waiting = self._executor, 0, []
         # Now `journal[run_id].approve()` finds the tools, also for a row that this process never works on.
         self._session.remember(executor.store, executor.config.id, self._agent)
@@ -146,7 +146,7 @@ class Batch:
             for job in self._plan.job_of_row[counted:]:
                 self._counter.count(job.outcome, rows=1)
             counted = len(self._plan.job_of_row)
-            yield True
+            yield self._progress()
         self._lines.update(self._plan.jobs)
         self._session.note_used(executor.store, self._lines)
         self._queue.extend(sorted(waiting, key=lambda job: (not job.was_done, job.tried_at)))

@@ -52,92 +52,6 @@ class Candidate(Value, frozen=True):
         return options
 
 
-class AttemptTimer:
-    """Follows one attempt from its start, so that it can be described however it ends."""
-
-    def __init__(self, started: AttemptStarted) -> None:
-        self._started = started
-        self._started_at, self._began = time.time(), time.perf_counter()
-        self._first_output: float | None = None
-        self._texts: list[str] = []
-
-    def see(self, delta: object) -> None:
-        if self._first_output is None:
-            self._first_output = self._seconds()
-        if type(delta) is TextDelta:
-            self._texts.append(delta.text)
-
-    def _seconds(self) -> float:
-        return round(time.perf_counter() - self._began, 4)
-
-    def answered(self, response: Response) -> Attempt:
-        return self._end("ok", served_model=response.served_model, usage=response.usage, cost=response.cost)
-
-    def cancelled(self) -> Attempt:
-        return self._end("cancelled", partial_text="".join(self._texts), injected=self._started.injected)
-
-    def failed(self, error: Exception) -> Attempt:
-        if not isinstance(error, ModelError):
-            return self._end("error", error=type(error).__name__, partial_text="".join(self._texts))
-        error.partial_text = error.partial_text or "".join(self._texts)
-        was_refused = self._first_output is None and error.usage is None and error.kind != "timeout"
-        return self._end(
-            error.kind,
-            http_status=error.http_status,
-            error=error.message,
-            retry_after=error.retry_after,
-            partial_text=error.partial_text,
-            usage=error.usage,
-            cost=0.0 if error.cost is None and was_refused else error.cost,
-            injected=error.injected,
-        )
-
-    def _end(self, outcome: str, **facts: Any) -> Attempt:
-        attempt = Attempt(
-            model=self._started.model,
-            outcome=outcome,
-            started_at=round(self._started_at, 4),
-            seconds=self._seconds(),
-            first_output=self._first_output,
-            hedged=self._started.hedged,
-            simulated=self._started.simulated,
-            **facts,
-        )
-        return _checked(attempt, Attempt, attempt.model)
-
-
-class OpenAttempts:
-    """The attempts in a stream that have not ended. A stream that is cancelled can't end them itself."""
-
-    def __init__(self) -> None:
-        self._timers: dict[str, AttemptTimer] = {}
-
-    def see(self, event: object) -> None:
-        if type(event) is AttemptStarted:
-            if not event.hedged:
-                self._timers.clear()
-            self._timers[event.model] = AttemptTimer(event)
-        elif type(event) is AttemptEnded:
-            self._timers.pop(event.attempt.model, None)
-        elif type(event) is not Restarted:
-            for timer in self._timers.values():  # Once there is output, only the winner is open.
-                timer.see(event)
-
-    def cancel(self) -> list[Attempt]:
-        timers, self._timers = self._timers, {}
-        return [timer.cancelled() for timer in timers.values()]
-
-
-def _checked(value: object, kind: type[T], label: str) -> T:
-    """A user's own model may return anything, and what is recorded must be readable afterwards."""
-    try:
-        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=float), type=kind)
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"{label} gave a malformed {kind.__name__.lower()}: {error}. Correct that model's code."
-        ) from None
-
-
 class ChainRequest:
     def __init__(self, candidates: Iterable[Candidate], request: Request, health: CircuitBreaker | None) -> None:
         self._waiting = deque(candidates)
@@ -247,7 +161,8 @@ async def _attempt(candidate: Candidate, request: Request, hedged: bool, skipped
     model, label = candidate.model, candidate.label
     started = AttemptStarted(label, hedged, is_simulated(model), getattr(model, "injected", False))
     timer, reports_itself = AttemptTimer(started), False
-    if "," not in model.spec:  # A spec with commas is a chain's, whose own events are about to come.
+    wraps_a_chain = "," in model.spec  # Only a chain's spec has commas.
+    if not wraps_a_chain:
         yield started
     try:
         async with model.stream(request) as stream:
@@ -281,6 +196,92 @@ def _as_model_error(error: Exception) -> Exception:
     failure = ModelError(str(error) or type(error).__name__, kind=kind)
     failure.__cause__ = error
     return failure
+
+
+class AttemptTimer:
+    """Follows one attempt from its start, so that it can be described however it ends."""
+
+    def __init__(self, started: AttemptStarted) -> None:
+        self._started = started
+        self._started_at, self._began = time.time(), time.perf_counter()
+        self._first_output: float | None = None
+        self._texts: list[str] = []
+
+    def see(self, delta: object) -> None:
+        if self._first_output is None:
+            self._first_output = self._seconds()
+        if type(delta) is TextDelta:
+            self._texts.append(delta.text)
+
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self._began, 4)
+
+    def answered(self, response: Response) -> Attempt:
+        return self._end("ok", served_model=response.served_model, usage=response.usage, cost=response.cost)
+
+    def cancelled(self) -> Attempt:
+        return self._end("cancelled", partial_text="".join(self._texts), injected=self._started.injected)
+
+    def failed(self, error: Exception) -> Attempt:
+        if not isinstance(error, ModelError):
+            return self._end("error", error=type(error).__name__, partial_text="".join(self._texts))
+        error.partial_text = error.partial_text or "".join(self._texts)
+        was_refused = self._first_output is None and error.usage is None and error.kind != "timeout"
+        return self._end(
+            error.kind,
+            http_status=error.http_status,
+            error=error.message,
+            retry_after=error.retry_after,
+            partial_text=error.partial_text,
+            usage=error.usage,
+            cost=0.0 if error.cost is None and was_refused else error.cost,
+            injected=error.injected,
+        )
+
+    def _end(self, outcome: str, **facts: Any) -> Attempt:
+        attempt = Attempt(
+            model=self._started.model,
+            outcome=outcome,
+            started_at=round(self._started_at, 4),
+            seconds=self._seconds(),
+            first_output=self._first_output,
+            hedged=self._started.hedged,
+            simulated=self._started.simulated,
+            **facts,
+        )
+        return _checked(attempt, Attempt, attempt.model)
+
+
+class OpenAttempts:
+    """The attempts in a stream that have not ended. A stream that is cancelled can't end them itself."""
+
+    def __init__(self) -> None:
+        self._timers: dict[str, AttemptTimer] = {}
+
+    def see(self, event: object) -> None:
+        if type(event) is AttemptStarted:
+            if not event.hedged:
+                self._timers.clear()
+            self._timers[event.model] = AttemptTimer(event)
+        elif type(event) is AttemptEnded:
+            self._timers.pop(event.attempt.model, None)
+        elif type(event) is not Restarted:
+            for timer in self._timers.values():  # Once there is output, only the winner is open.
+                timer.see(event)
+
+    def cancel(self) -> list[Attempt]:
+        timers, self._timers = self._timers, {}
+        return [timer.cancelled() for timer in timers.values()]
+
+
+def _checked(value: object, kind: type[T], label: str) -> T:
+    """A user's own model may return anything, and what is recorded must be readable afterwards."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=float), type=kind)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"{label} gave a malformed {kind.__name__.lower()}: {error}. Correct that model's code."
+        ) from None
 
 
 def _is_output(item: object) -> bool:

@@ -1,4 +1,4 @@
-"""What `%config AgentMagics` sets. `%load_ext` imports this module, so it imports nothing else of the package."""
+"""What `%config AgentMagics` sets. `%load_ext` imports this module, so it imports the rest of the package late."""
 
 import os
 from functools import cached_property
@@ -45,9 +45,13 @@ class Settings(Magics):
 
     def journal_at(self, where: Any) -> Any:
         """What to give `Journal`. All cells share one journal in memory, or none of them would replay."""
+        from nbfallback.runner.session import current_session
+
         if where == ":memory:":
             return self._memory
-        return os.fspath(where) if isinstance(where, os.PathLike) else where
+        if isinstance(where, str | os.PathLike):
+            return current_session().lasting_address(os.fspath(where))
+        return where
 
     @cached_property
     def _memory(self) -> Any:

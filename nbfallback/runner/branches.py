@@ -21,7 +21,7 @@ from nbfallback.runner.context import RunContext, in_worker_thread
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
 from nbfallback.runner.tool_step import invoke
-from nbfallback.runner.view import ReboundWrite
+from nbfallback.runner.view import ReboundWrite, ReplayInfo
 from nbfallback.store import writes
 from nbfallback.store.records import (
     CallEntry,
@@ -195,10 +195,7 @@ class Found(NamedTuple):
     recorder: RunRecorder
     left_behind: tuple[RunRecorder, ...] = ()
     """The runs that gave way to a branch."""
-    stale_reads: tuple[Call, ...] = ()
-    unchecked_reads: tuple[Call, ...] = ()
-    rebound_writes: tuple[ReboundWrite, ...] = ()
-    superseded_tools: frozenset[str] = frozenset()
+    info: ReplayInfo = ReplayInfo()
 
 
 class Rechecker:
@@ -211,7 +208,7 @@ class Rechecker:
 
     async def follow(self, recorder: RunRecorder) -> Found:
         """It stops at a run that is being worked on."""
-        recorder, has_written = await self._receipt(recorder)
+        recorder, has_written = await self._go_to_run_that_wrote(recorder)
         left_behind: list[RunRecorder] = []
         while True:
             if recorder.state.failed_calls:
@@ -220,14 +217,14 @@ class Rechecker:
                 return Found(recorder)
             if has_written or recorder.state.wrote:
                 stale = [call for call in self._reads(recorder) if await self._changed(recorder, call)]
-                return await self._describe(Found(recorder, tuple(left_behind), tuple(stale)))
+                return Found(recorder, tuple(left_behind), await self._describe(recorder, stale))
             fresh = await self._first_change(recorder)
             if fresh is None:
-                return await self._describe(Found(recorder, tuple(left_behind)))
+                return Found(recorder, tuple(left_behind), await self._describe(recorder, stale_reads=[]))
             left_behind.append(recorder)
             recorder = await in_worker_thread(partial(branch, recorder, fresh))
 
-    async def _receipt(self, recorder: RunRecorder) -> tuple[RunRecorder, bool]:
+    async def _go_to_run_that_wrote(self, recorder: RunRecorder) -> tuple[RunRecorder, bool]:
         """The run of this line that wrote and True, or else this one and False."""
         if not self._tools or recorder.state.header.named or recorder.state.wrote:
             return recorder, False
@@ -236,12 +233,12 @@ class Rechecker:
             recorder = await in_worker_thread(partial(RunRecorder.load, recorder.store, run_id))
         return recorder, run_id is not None
 
-    async def _describe(self, found: Found) -> Found:
-        recorder = found.recorder
+    async def _describe(self, recorder: RunRecorder, stale_reads: list[Call]) -> ReplayInfo:
         superseded: set[str] = set()
         if recorder.state.failed_calls:
             superseded = await recorder.read(lambda db: writes.tools_called_later(db, recorder.line))
-        return found._replace(
+        return ReplayInfo(
+            stale_reads=tuple(stale_reads),
             unchecked_reads=tuple(call for call in self._reads(recorder) if self._lacks_approval(call)),
             rebound_writes=tuple(each for call in recorder.state.calls for each in self._rebound(call)),
             superseded_tools=frozenset(superseded),
@@ -266,10 +263,9 @@ class Rechecker:
         reads = []
         for call in recorder.state.calls:
             tool, result = self._tools.get(call.name), call.result
-            is_its_own = (
-                result is not None and result.effect is not None and result.outcome not in ("supplied", "reused")
-            )
-            if is_its_own and tool and tool.effect == "read":
+            if tool is None or tool.effect != "read" or result is None:
+                continue
+            if result.effect is not None and result.outcome not in ("supplied", "reused"):
                 reads.append(call)
         return reads
 

@@ -16,7 +16,7 @@ OnRepeat = Literal["ask", "approve", "reuse"]
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     """The arguments of `Agent` that have no bearing on what a model is sent."""
 
     retries: int = 2
@@ -48,7 +48,7 @@ class AgentConfig:
     """The tools that were given as plain functions."""
     system: str | None = None
     output: Output | None = None
-    options: Options = field(default_factory=Options)
+    options: AgentOptions = field(default_factory=AgentOptions)
     repinned: Chain | None = None
     """The model that `run.repin` was given. It need not be one of the candidates."""
 

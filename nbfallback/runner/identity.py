@@ -82,7 +82,8 @@ def unnamed_id(
 
 
 def require_effects(config: AgentConfig) -> None:
-    for name in config.undeclared:
+    if config.undeclared:
+        name = config.undeclared[0]
         raise UsageError(
             f'Say what {name} does: put @tool(effect="read") above it, or "idempotent" or "write" if it has effects.\n'
             f"In a cell, the short form is --tools {name}:read"

@@ -57,10 +57,6 @@ class _Approval(NamedTuple):
         return is_same_call and question.reason == "approval"
 
 
-class _WaitedError(Exception):
-    """Another task in this process had the run, and has now finished with it."""
-
-
 class Execution:
     def __init__(self, request: RunRequest, context: RunContext, on_run: Callable[[RunView], None]) -> None:
         """`on_run` hears of the stored run that the request turns out to be, so that an error can point to it."""
@@ -80,22 +76,32 @@ class Execution:
         tries = 1
         while True:
             try:
-                return await self._find_and_finish()
-            except _WaitedError:
-                self._has_waited = True
+                return await self._finish(await self._find())
             except OvertakenError:
                 self._retried_step = 0
                 if tries == CLAIM_TRIES:
                     raise
                 tries += 1
 
-    async def _find_and_finish(self) -> RunView:
+    async def _find(self) -> RunRecorder:
+        """The run that the request stands for today, at a moment when nobody else is working on it."""
         proposed = self._request.proposed
-        stored = None if self._is_new else await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
-        self._is_new = False
-        if stored and stored.state.request != proposed.state.request:
-            require_same(stored.state, proposed.state.request)
-        recorder = await self._recheck(stored) if stored else proposed.as_new()
+        while True:
+            stored = (
+                None if self._is_new else await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
+            )
+            self._is_new = False
+            if stored is None:
+                return proposed.as_new()
+            if stored.state.request != proposed.state.request:
+                require_same(stored.state, proposed.state.request)
+            recorder = await self._recheck(stored)
+            if recorder.status != "running":
+                return recorder
+            await self._wait_for_other_task(recorder)
+            self._has_waited = True
+
+    async def _finish(self, recorder: RunRecorder) -> RunView:
         while True:
             recorder = self._retry_failed_calls(recorder) or recorder
             if recorder.state.answer:
@@ -103,7 +109,7 @@ class Execution:
             await self._advance(recorder)
             # A retry that failed in the same way keeps the old run's later steps, which may hold failures too.
             if not (recorder.state.steps[-1].inherited and self._retryable(recorder.state)):
-                return self._arrive_at(recorder)
+                return self._report(recorder)
 
     async def _recheck(self, stored: RunRecorder) -> RunRecorder:
         """The run of this line that fits today's data."""
@@ -113,14 +119,7 @@ class Execution:
         else:
             await self._note_cell(stored)
         found = await self._rechecker.follow(stored)
-        if found.recorder.status == "running":
-            await self._wait_for_other_task(found.recorder)
-        self._info = ReplayInfo(
-            stale_reads=self._request.stale_reads + found.stale_reads,
-            unchecked_reads=found.unchecked_reads,
-            rebound_writes=found.rebound_writes,
-            superseded_tools=found.superseded_tools,
-        )
+        self._info = found.info._replace(stale_reads=self._request.stale_reads + found.info.stale_reads)
         if not self._replay_only:
             for source in found.left_behind:
                 await self._carry_approvals(source)
@@ -132,23 +131,23 @@ class Execution:
             await self._store.writer.submit(recorder.id, lambda db: writes.note_cell(db, [recorder.line], cell))
 
     async def _wait_for_other_task(self, recorder: RunRecorder) -> None:
-        """Equal requests in one process share one run. This never returns: it has the run read again, or refuses."""
-        if not recorder.is_claimed_by_this_process:
-            self._arrive_at(recorder)
-            raise recorder.busy_error()
+        """Equal requests in one process share one run. In any other case, a run that is being worked on is refused."""
         held = self._store.held.get(recorder.id)
-        if held is None:
-            raise _WaitedError
-        may_share = not (recorder.state.is_named or self._context.batch or held.holder is None)
-        is_stopping = held.holder is not None and held.holder.is_stopping
-        if not (may_share or is_stopping) or held.holder.depends_on(ClaimHolder(self._context)):
-            self._arrive_at(recorder)
+        if recorder.is_claimed_by_this_process and held is None:
+            return  # It has ended since it was read.
+        if held is None or not self._may_wait_for(held.holder, recorder):
+            self._report(recorder)
             raise recorder.busy_error()
         error = await asyncio.wrap_future(held.released)
         if error and is_retryable(error):  # Otherwise each waiter would sit through the same outage in turn.
-            self._arrive_at(await in_worker_thread(partial(RunRecorder.load, self._store, recorder.id)))
+            self._report(await in_worker_thread(partial(RunRecorder.load, self._store, recorder.id)))
             raise copy.copy(error)
-        raise _WaitedError
+
+    def _may_wait_for(self, holder: ClaimHolder | None, recorder: RunRecorder) -> bool:
+        if holder is None or holder.depends_on(ClaimHolder(self._context)):
+            return False
+        # A batch comes back to a busy row by itself, and meanwhile works on others.
+        return holder.is_stopping or not (recorder.state.is_named or self._context.batch)
 
     def _retryable(self, state: State) -> list[Call]:
         """The calls that raised `ToolError`, and that this execution has yet to try again."""
@@ -173,14 +172,14 @@ class Execution:
         answer = recorder.state.answer
         assert answer
         self._info = self._info._replace(replayed=True)
-        view = self._arrive_at(recorder)
+        view = self._report(recorder)
         self._context.emit(RunStarted(recorder.id, recorder.state.answered, replayed=True, pin=answer.model))
         if answer.message.text:
             self._context.emit(TextDelta(answer.message.text))
         return view
 
-    def _arrive_at(self, recorder: RunRecorder) -> RunView:
-        """Note that the request has come to this run."""
+    def _report(self, recorder: RunRecorder) -> RunView:
+        """Tell the caller and the session that the request has turned out to be this run."""
         view = RunView(recorder, self._config, self._info)
         self._session.note_used(self._store, [recorder.id])
         if not self._context.batch:  # A batch is remembered once, for all its rows.
@@ -192,7 +191,7 @@ class Execution:
         state = recorder.state
         self._keep_repinned_model(state)
         if recorder.is_stored:
-            self._arrive_at(recorder)
+            self._report(recorder)
         if recorder.status == "paused" and state.next_action() == "pause" and not self._standing_answers(state):
             raise paused(state)
         if self._replay_only:
@@ -205,7 +204,7 @@ class Execution:
         self._info = self._info._replace(earlier_attempts=failures)
         is_new_line = not recorder.is_stored and recorder.id == recorder.line
         async with recorder.claimed(self._config.options.claim_ttl, ClaimHolder(self._context)):
-            self._arrive_at(recorder)
+            self._report(recorder)
             if is_new_line:
                 await self._note_cell(recorder)
             self._context.emit(RunStarted(recorder.id, state.answered, replayed=False, pin=state.pinned))

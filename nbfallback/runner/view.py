@@ -17,6 +17,9 @@ from nbfallback.store.tables import frame
 from nbfallback.text import clip, first_few, signature
 from nbfallback.values import Answer, is_partial
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 EARLY_ENDINGS = {
     "length": "The answer was cut short at the token limit. Raise max_tokens for the rest.",
     "filtered": "The provider's content filter withheld this answer, or part of it.",
@@ -246,10 +249,6 @@ class RunView(Answer):
 
 def describe_calls(calls: Iterable[Call]) -> str:
     return first_few([signature(call.name, call.arguments, 60) for call in calls])
-
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 class TranscriptRow(NamedTuple):

@@ -1,7 +1,8 @@
 """The guard against doing a write twice. `cause_to_ask` is the whole rule, and the rest of the file feeds it.
 
 A model words the same email differently each time, so equal arguments are only one sign of a repeat. The others are
-about where the two runs came from: the same prompt, or the same notebook cell.
+about where the two runs came from: the same prompt, or the same notebook cell. A call is guarded if its tool is a
+`write`, or is `idempotent` and takes a key.
 """
 
 import re
@@ -35,25 +36,34 @@ class NewWrite:
     inherited: Container[float] = ()
     """The times of the records that this run copied from another. Those writes are its own past."""
     cell: CellExecution | None = None
-    text_has_written: bool = False
+    cell_text_has_written: bool = False
+    """Whether a cell with exactly this text has written before, as a job with other parameters has."""
 
 
 def cause_to_ask(new: NewWrite, earlier: EarlierWrite) -> RepeatCause | None:
-    """Why the new write may repeat the earlier one, or None if it does not. The first case that applies decides."""
-    same_line, same_tool = earlier.line == new.line, earlier.tool == new.tool
+    """Why the new write may repeat the earlier one, or None if it does not. The first row that applies decides."""
+    same_tool = earlier.tool == new.tool
     cases: list[tuple[bool, RepeatCause | None]] = [
+        # A fork or a retry copied the earlier write, so that write is simply its own past.
         (earlier.at in new.inherited, None),
-        # A run that tries a failed call again may go on to a write that it has made before.
-        (same_line, "prompt" if same_tool else None),
-        # A run of the same name was finished elsewhere, and imported.
+        # After a failed call is tried again, the model may go on to a write that the first try had already made.
+        (earlier.line == new.line, "prompt" if same_tool else None),
+        # A run of the same name was finished elsewhere. An import stores such a run as `<name>~<digest>`.
         (earlier.run_id.startswith(f"{new.line}~"), "prompt"),
+        # By giving a new name, the user has said that this is a new request.
         (new.is_named, None),
+        # Each row of a batch is owed its own write, even if two rows are alike.
         (_in_same_batch(new, earlier), None),
+        # The very same call, from anywhere.
         (earlier.fingerprint == new.fingerprint, "arguments"),
+        # The same prompt, as another sample, as a fork, or with other models or tools.
         (earlier.prompt_key == new.prompt_key, "prompt"),
+        # The model can see what an earlier turn of its conversation wrote, and writes again on purpose.
         (earlier.line in new.earlier_turns, None),
+        # This cell was edited, or its data has changed.
         (_left_behind_by_this_cell(new.cell, earlier), "cell"),
-        (same_tool and not new.text_has_written and _may_be_this_cell(new.cell, earlier), "unknown cell"),
+        # With no id to go by, a text that has never written may be an edit of any cell that has not come up again.
+        (same_tool and not new.cell_text_has_written and _may_be_this_cell(new.cell, earlier), "unknown cell"),
     ]
     return next((cause for applies, cause in cases if applies), None)
 
@@ -111,7 +121,9 @@ class WriteGuard:
     def question(self, db: Connection) -> QuestionEntry | None:
         """What to ask the user, if the call may repeat an earlier write."""
         cell = writes.latest_cell(db, self._new.line)
-        new = replace(self._new, cell=cell, text_has_written=cell is not None and writes.text_has_written(db, cell))
+        new = replace(
+            self._new, cell=cell, cell_text_has_written=cell is not None and writes.text_has_written(db, cell)
+        )
         for repeats in self._repeats(db, new):
             if earlier := repeats.closest(new.tool, self._call.arguments):
                 return QuestionEntry(
@@ -137,18 +149,23 @@ class WriteGuard:
 
     def _repeats(self, db: Connection, new: NewWrite) -> Iterator["_WriteIndex"]:
         """The earlier writes that the rule objects to, from one search after another, the surest sign first."""
-        yield _WriteIndex(new, writes.find_writes(db, writes.by_line(new.line), self._run_id, new.tool))
+        yield _objectionable(new, writes.find_writes(db, writes.by_line(new.line), self._run_id, new.tool))
         searches = [writes.by_fingerprint(new.fingerprint), writes.by_prompt(new.prompt_key)]
         if new.cell and not new.is_named:
             searches.append(writes.by_earlier_executions(new.cell))
-            if not new.text_has_written:
+            if not new.cell_text_has_written:
                 searches.append(writes.by_unknown_cells(new.cell, new.tool))
         for search in searches:
             key = search, new.tool, new.cell
             if key not in self._searches:
                 found = writes.find_writes(db, search, self._run_id, new.tool)
-                self._searches[key] = _WriteIndex(new, [write for write in found if write.line != new.line])
+                self._searches[key] = _objectionable(new, [write for write in found if write.line != new.line])
             yield self._searches[key]
+
+
+def _objectionable(new: NewWrite, found: list[EarlierWrite]) -> "_WriteIndex":
+    """A search only narrows down the writes to look at. It is the rule that decides."""
+    return _WriteIndex([earlier for earlier in found if cause_to_ask(new, earlier)])
 
 
 class _WriteIndex:
@@ -160,8 +177,8 @@ class _WriteIndex:
     COMMON = 100
     """A word that more writes than this share tells none of them apart."""
 
-    def __init__(self, new: NewWrite, found: list[EarlierWrite]) -> None:
-        self._writes = sorted((each for each in found if cause_to_ask(new, each)), key=lambda each: each.at)
+    def __init__(self, found: list[EarlierWrite]) -> None:
+        self._writes = sorted(found, key=lambda each: each.at)
         self._by_word: defaultdict[str, list[int]] = defaultdict(list)
         for position, write in enumerate(self._writes):
             for word in _words(write.tool, write.arguments):

@@ -93,6 +93,14 @@ def test_changed_data_another_tool_and_a_new_folder_ask(lab):
     assert not Path("inner/.nbfallback").exists()
 
 
+@pytest.mark.parametrize(("setup", "flag"), [("%config AgentMagics.journal = 'j.db'", ""), ("", "--journal j.db")])
+def test_a_journals_relative_path_stays_the_same_in_a_new_folder(lab, setup, flag):
+    lab.run("config", setup)
+    lab.run("a", f"{MAGIC} {flag}\nEmail ann")
+    lab.run("cd", "%mkdir inner\n%cd inner")
+    assert "replayed" in lab.run("a", f"{MAGIC} {flag}\nEmail ann").text
+
+
 def test_a_cell_that_has_replayed_a_write_asks_when_it_is_edited(lab):
     lab.run("cut", magic("Emial ann"))
     lab.run("pasted", magic("Emial ann"))
