@@ -160,7 +160,7 @@ async def _attempt(candidate: Candidate, request: Request, hedged: bool, skipped
         yield AttemptEnded(attempt)
     model, label = candidate.model, candidate.label
     started = AttemptStarted(label, hedged, is_simulated(model), getattr(model, "injected", False))
-    timer, reports_itself = AttemptTimer(started), False
+    timer, inner_attempts = AttemptTimer(started), None
     wraps_a_chain = "," in model.spec  # Only a chain's spec has commas.
     if not wraps_a_chain:
         yield started
@@ -168,20 +168,21 @@ async def _attempt(candidate: Candidate, request: Request, hedged: bool, skipped
         async with model.stream(request) as stream:
             async for event in stream:
                 if type(event) is AttemptStarted:
-                    reports_itself = True
-                    yield replace(event, hedged=hedged or event.hedged)
-                elif type(event) is not TextDelta or event.text:
-                    timer.see(event)
+                    inner_attempts = inner_attempts or OpenAttempts()
+                    event = replace(event, hedged=hedged or event.hedged)
+                if type(event) is not TextDelta or event.text:
+                    (inner_attempts or timer).see(event)
                     yield event
             response = _checked(await stream.result(), Response, label)
     except Exception as error:
         failure = _as_model_error(error)
-        if not reports_itself:
-            if isinstance(failure, ModelError):
-                failure.model = label
-            yield AttemptEnded(timer.failed(failure))
+        if inner_attempts is None and isinstance(failure, ModelError):
+            failure.model = label
+        # An inner attempt is still open if it was the wrapper that failed.
+        for each in inner_attempts.take() if inner_attempts else [timer]:
+            yield AttemptEnded(each.failed(failure))
         raise failure from failure.__cause__
-    if reports_itself:
+    if inner_attempts:
         yield replace(response, via=(label, *response.via))
     else:
         yield AttemptEnded(timer.answered(response))
@@ -269,9 +270,12 @@ class OpenAttempts:
             for timer in self._timers.values():  # Once there is output, only the winner is open.
                 timer.see(event)
 
-    def cancel(self) -> list[Attempt]:
+    def take(self) -> list[AttemptTimer]:
         timers, self._timers = self._timers, {}
-        return [timer.cancelled() for timer in timers.values()]
+        return list(timers.values())
+
+    def cancel(self) -> list[Attempt]:
+        return [timer.cancelled() for timer in self.take()]
 
 
 def _checked(value: object, kind: type[T], label: str) -> T:

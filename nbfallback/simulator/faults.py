@@ -16,7 +16,7 @@ import anyio
 import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError, UsageError
-from nbfallback.events import ModelEvent, TextDelta
+from nbfallback.events import Delta, ModelEvent, TextDelta
 from nbfallback.messages import Json, Request, Value, as_request
 from nbfallback.providers.failures import kind_of_status
 from nbfallback.providers.model import Model, ModelStream, Reply, WrapperModel
@@ -210,7 +210,8 @@ class InjectedModel(WrapperModel):
             async with self.wrapped.stream(request) as stream:
                 async for event in stream:
                     yield event
-                    sent.append(event)
+                    if isinstance(event, Delta):
+                        sent.append(event)
                     if hits and len(sent) == self._deltas_before:
                         break
                 if not hits:

@@ -22,7 +22,7 @@ from nbfallback import (
 from nbfallback.events import AttemptEnded, AttemptStarted
 from nbfallback.fallback.policy import LONGEST_HINT, retry_wait
 from nbfallback.messages import Attempt, Message, Response, Text
-from nbfallback.simulator import call, simulate
+from nbfallback.simulator import call, inject, simulate
 
 pytestmark = pytest.mark.anyio
 
@@ -213,6 +213,13 @@ def test_a_wrapped_chain_pins_its_winner_and_keeps_its_failed_attempts(wrap):
     assert story(run.attempts) == [("primary", "rate_limit"), ("backup", "ok"), ("backup", "ok")]
     assert agent.run("and then?", after=run).model == "sim/backup"
     assert primary.request_count == 1
+
+
+async def test_a_wrapper_that_fails_in_mid_answer_ends_its_chains_attempt():
+    cut = inject(with_model_fallback(["sim/429", simulate("one two three", name="inner")]), "midstream", after=2)
+    _, response = await hear(with_model_fallback([cut, "sim/ok"], restart_midstream=True))
+    assert story(response.attempts) == [("429", "rate_limit"), ("inner", "incomplete"), ("ok", "ok")]
+    assert response.attempts[1].partial_text == "one two"
 
 
 def test_a_wrapper_forwards_identity_price_and_readiness():
