@@ -1,7 +1,5 @@
 """The journal's contract. These tests run on SQLite, and on PostgreSQL with `--postgres`."""
 
-import itertools
-
 import pytest
 
 from nbfallback import Journal
@@ -10,16 +8,21 @@ from nbfallback import Journal
 @pytest.fixture
 def new_place(request, tmp_path):
     """Makes the address of a journal that does not exist yet."""
-    if request.config.getoption("--postgres"):
-        return request.getfixturevalue("postgres").new_url
-    numbers = itertools.count()
+    places = []
 
-    def path():
-        folder = tmp_path / f"place{next(numbers)}"
-        folder.mkdir()
-        return str(folder / "journal.db")
+    def make():
+        if request.config.getoption("--postgres"):
+            places.append(request.getfixturevalue("postgres").new_url())
+        else:
+            folder = tmp_path / f"place{len(places)}"
+            folder.mkdir()
+            places.append(str(folder / "journal.db"))
+        return places[-1]
 
-    return path
+    yield make
+    # A paused run keeps its tools, and a test's tools may keep its journal. The server allows only so many connections.
+    for place in places:
+        Journal(place).close()
 
 
 @pytest.fixture

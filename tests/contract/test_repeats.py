@@ -23,8 +23,6 @@ from nbfallback import (
 from nbfallback.simulator import call, simulate
 from tests.support.mail import Office
 
-pytestmark = pytest.mark.filterwarnings("ignore::nbfallback.NbfallbackWarning")
-
 
 def pause(action, *arguments, **options):
     with pytest.raises(RunPausedError) as raised:
