@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import asdict
-
 from nbfallback.errors import UsageError
 from nbfallback.store.driver import Row
 from nbfallback.store.records import (
@@ -61,18 +59,51 @@ def _records(store: Store, columns: str, run_id: str | None, condition: str = "1
         )
 
 
-_ATTEMPT_COLUMNS = """run_id step model outcome http_status seconds first_output input_tokens output_tokens cost error
-    served_model hedged injected simulated started_at"""
+class _AttemptRow(NamedTuple):
+    run_id: str
+    step: int
+    model: str
+    outcome: str
+    http_status: int | None
+    seconds: float
+    first_output: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    error: str | None
+    served_model: str | None
+    hedged: bool
+    injected: bool
+    simulated: bool
+    started_at: float
 
 
 def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
-    names, rows = _ATTEMPT_COLUMNS.split(), []
+    rows = []
     for run, body in _records(store, "records.run_id, body", run_id, "kind = 'attempt' AND inherited = 0"):
         entry = decode_entry(body)
         assert isinstance(entry, AttemptEntry)
-        values = {"run_id": run} | columns_of(entry)._asdict() | asdict(entry.attempt)
-        rows.append([values[name] for name in names])
-    return frame(names, rows)
+        attempt = entry.attempt
+        row = _AttemptRow(
+            run,
+            entry.step,
+            attempt.model,
+            attempt.outcome,
+            attempt.http_status,
+            attempt.seconds,
+            attempt.first_output,
+            attempt.usage.input_tokens if attempt.usage else None,
+            attempt.usage.output_tokens if attempt.usage else None,
+            attempt.cost,
+            attempt.error,
+            attempt.served_model,
+            attempt.hedged,
+            attempt.injected,
+            attempt.simulated,
+            attempt.started_at,
+        )
+        rows.append(row)
+    return frame(_AttemptRow._fields, rows)
 
 
 class _CallRow(NamedTuple):
