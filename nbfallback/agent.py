@@ -41,7 +41,7 @@ class Agent:
     """Runs prompts durably.
 
     Args:
-        model: A spec such as `openai/gpt-4o`, a model, or a list to fall back along. The default is
+        model: A spec such as `openai/gpt-6.2-sol`, a model, or a list to fall back along. The default is
             NBFALLBACK_MODEL. A follow-up inherits this, `tools` and `system` where they are None.
         tools: Functions that the model may call; see `tool`.
         system: The system prompt.
@@ -316,7 +316,7 @@ class Agent:
         configured = default_model()
         if not (self._chain or configured):
             raise UsageError(
-                "No model is named. Give one, as in Agent('openai/gpt-4o'), or set NBFALLBACK_MODEL. "
+                "No model is named. Give one, as in Agent('openai/gpt-6.2-sol'), or set NBFALLBACK_MODEL. "
                 "'sim/ok' needs no key."
             )
         return self._make_config(self._chain or as_chain(configured), self._toolbox or Toolbox({}), self._system)

@@ -89,7 +89,9 @@ def _run(options: Options) -> None:
     if not models and not options.after:
         models = flags.split_commas([default_model()])
         if not models:
-            raise UsageError("No model is named. Add --model openai/gpt-4o, or --model sim/ok to try it with no key.")
+            raise UsageError(
+                "No model is named. Add --model openai/gpt-6.2-sol, or --model sim/ok to try it with no key."
+            )
     chain = flags.chain_from_flags(options, models)
     agent = Agent(chain, system=options.system, journal=options.journal, **flags.values_given(options, flags.LIMITS))
     prompt = _standard_input() if options.prompt == "-" else options.prompt

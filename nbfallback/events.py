@@ -38,9 +38,18 @@ class AttemptEnded(Value, frozen=True):
     attempt: Attempt
 
 
+class Waiting(Value, frozen=True):
+    """A request is held back until the next `AttemptStarted`, for about this many seconds."""
+
+    model: str
+    reason: str
+    """It completes the words "Waiting for <model>:", as in "it is rate limited"."""
+    seconds: float
+
+
 Delta = TextDelta | ReasoningDelta | ToolCallDelta
 """Never empty: any delta is real output, and commits a chain to its model."""
-ModelEvent = Delta | Restarted | AttemptStarted | AttemptEnded
+ModelEvent = Delta | Restarted | AttemptStarted | AttemptEnded | Waiting
 
 
 class RunStarted(Value, frozen=True):

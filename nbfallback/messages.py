@@ -32,6 +32,17 @@ class Image(Value, frozen=True, tag="image"):
     data: bytes
 
 
+class Document(Value, frozen=True, tag="document"):
+    """A file that a model reads as it is, such as a PDF."""
+
+    media_type: str
+    data: bytes
+    name: str = ""
+
+
+Media = Image | Document
+
+
 class Reasoning(Value, frozen=True, gc=False, tag="reasoning"):
     text: str
     opaque: Json | None = None
@@ -52,10 +63,10 @@ class ToolResult(Value, frozen=True, gc=False, tag="tool_result"):
     name: str
     content: str
     is_error: bool = False
-    images: tuple[Image, ...] = ()
+    media: tuple[Media, ...] = ()
 
 
-Part = Text | Image | Reasoning | ToolCall | ToolResult
+Part = Text | Image | Document | Reasoning | ToolCall | ToolResult
 
 
 class Message(Value, frozen=True, dict=True):
@@ -102,6 +113,8 @@ class Request(Value, frozen=True):
     output: OutputSpec | None = None
     pin: tuple[str, ...] = ()
     """Tells a chain to ask only the candidate with this label. Further labels are for a chain inside that one."""
+    shares_prefix: bool = False
+    """Other requests will soon start with the same tools and system prompt, as the rows of a batch do."""
 
 
 class Usage(Value, frozen=True, gc=False):
@@ -141,6 +154,8 @@ class Attempt(Value, frozen=True, gc=False):
     """It was started while an earlier candidate was still silent."""
     simulated: bool = False
     injected: bool = False
+    note: str | None = None
+    """Why it was skipped, or why the next candidate was started without waiting for it."""
 
 
 class Response(Value, frozen=True):

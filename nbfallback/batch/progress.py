@@ -27,6 +27,9 @@ class BatchProgress(Value, frozen=True):
     """Rows a second of late, not counting those that were looked up at the start."""
     simulated: bool = False
     cooling: tuple[str, ...] = ()
+    """The candidates that rows are passing by, because they are down."""
+    waiting: tuple[str, ...] = ()
+    """A sentence for each candidate that rows are waiting for, with the reason and the time left."""
     busy: int = 0
     """Runs that another worker has, and that are being waited for."""
     stopping: bool = False

@@ -10,7 +10,15 @@ from nbfallback.fallback.health import CircuitBreaker
 from nbfallback.fallback.policy import is_retryable
 from nbfallback.fallback.request import Candidate, ChainRequest
 from nbfallback.messages import Json, Request, Usage, as_request
-from nbfallback.providers.model import Model, ModelStream, check_ready, identity_of, is_simulated, price_of
+from nbfallback.providers.model import (
+    Model,
+    ModelStream,
+    check_ready,
+    check_request,
+    identity_of,
+    is_simulated,
+    price_of,
+)
 from nbfallback.providers.registry import resolve_model
 
 Models = str | Model | Iterable[str | Model]
@@ -40,6 +48,10 @@ class Chain:
         """A fallback's missing key is reported now, not during the outage."""
         for candidate in self.candidates:
             check_ready(candidate.model)
+
+    def check_request(self, request: Request) -> None:
+        for candidate in self.candidates:
+            check_request(candidate.model, request)
 
     def price(self, usage: Usage) -> float | None:
         """The dearest candidate's price. None if any candidate's is unknown."""
@@ -74,7 +86,7 @@ def with_model_fallback(
     """One model that tries each candidate in turn, and commits to the first that gives real output.
 
     Args:
-        candidates: Specs such as `openai/gpt-4o`, or models.
+        candidates: Specs such as `openai/gpt-6.2-sol`, or models.
         fall_back_on: Says whether an error moves on to the next candidate.
         hedge_after: Seconds of silence after which the next candidate starts as well.
         restart_midstream: After a break in mid-answer, send `Restarted` and start the next candidate afresh.
@@ -99,13 +111,13 @@ def _resolve(models: Models) -> list[Model]:
         models = models.replace(",", " ").split() if "," in models else [models]
     listed = list(models) if isinstance(models, Iterable) else [models]
     if not listed:
-        raise UsageError("Name at least one model, such as 'openai/gpt-4o', or 'sim/ok' to try it with no key.")
+        raise UsageError("Name at least one model, such as 'openai/gpt-6.2-sol', or 'sim/ok' to try it with no key.")
     resolved = [resolve_model(model) if isinstance(model, str) else model for model in listed]
     for model in resolved:
         if not (hasattr(model, "spec") and hasattr(model, "stream")):
             raise UsageError(
                 f"A {type(model).__name__} is not a model. "
-                "Give a spec such as 'openai/gpt-4o', or an object with `spec` and `stream`."
+                "Give a spec such as 'openai/gpt-6.2-sol', or an object with `spec` and `stream`."
             )
     return resolved
 

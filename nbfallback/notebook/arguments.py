@@ -213,7 +213,7 @@ def _default_models(settings: Settings) -> list[str]:
     models = split_commas(configured.split() if isinstance(configured, str) else configured)
     if not models:
         raise UsageError(
-            "No model is named. Write `%%agent openai/gpt-4o`, or set one with `%config AgentMagics.model = ...`.\n"
+            "No model is named. Write `%%agent openai/gpt-6-luna`, or set one with `%config AgentMagics.model = ...`.\n"
             "`%%agent sim/ok` needs no key, and `%agent models` lists the providers."
         )
     return models
@@ -255,5 +255,5 @@ def _expand(settings: Settings, name: str | Model) -> list[str | Model]:
         else:
             raise UsageError(f"{name} holds a {type(item).__name__}, not a model, a spec or an Agent.")
     if not models:
-        raise UsageError(f"{name!r} is empty. Name a model as provider/model, such as openai/gpt-4o.")
+        raise UsageError(f"{name!r} is empty. Name a model as provider/model, such as openai/gpt-6.2-sol.")
     return models

@@ -30,7 +30,7 @@ class AgentMagics(Settings):
 
         Fall back to another provider, insert variables, offer a function, and keep the run:
 
-            %%agent openai/gpt-4o --fallback-model anthropic/claude-haiku-4-5 --tools mean_price:read -o answer
+            %%agent openai/gpt-6.2-sol --fallback-model anthropic/claude-haiku-5-5 --tools mean_price:read -o answer
             Is Oslo dearer than {other_city}? There are {df.shape[0]} listings.
 
         `answer.text` is then the reply. Follow it up, or ask for another:
@@ -38,21 +38,21 @@ class AgentMagics(Settings):
             %%agent --after answer
             And Bergen?
 
-            %%agent openai/gpt-4o --sample 2
+            %%agent openai/gpt-6.2-sol --sample 2
             Name this project.
 
         Get a typed answer in `label.output`, or one for every row of a DataFrame:
 
-            %%agent openai/gpt-4o --schema Label --attach figure -o label
+            %%agent openai/gpt-6.2-sol --schema Label --attach figure -o label
             What does this plot show?
 
-            %%agent openai/gpt-4o --each reviews --schema Label --jobs 16 -o labels
+            %%agent openai/gpt-6.2-sol --each reviews --schema Label --jobs 16 -o labels
             Label this review: {text}
 
         Break a model on purpose, or see what would be sent:
 
-            %%agent openai/gpt-4o,anthropic/claude-haiku-4-5 --inject 503
-            %%agent openai/gpt-4o --dry-run
+            %%agent openai/gpt-6.2-sol,anthropic/claude-haiku-5-5 --inject 503
+            %%agent openai/gpt-6.2-sol --dry-run
 
         `%agent help` lists every flag, and `%config AgentMagics` the defaults.
         """

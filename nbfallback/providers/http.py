@@ -25,6 +25,7 @@ from nbfallback.errors import ModelError
 from nbfallback.messages import Value
 from nbfallback.providers import keys
 from nbfallback.providers.failures import MAX_ERROR_BODY, failure_of_reply
+from nbfallback.providers.limits import report_headers
 
 MAX_IDLE_CONNECTIONS = 128
 KEEP_ALIVE_SECONDS = 30
@@ -157,6 +158,7 @@ class HttpStream:
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self._headers, self._body = response.headers, response.stream
         self.chunks = cast("AsyncGenerator[bytes, None]", aiter(response.stream))
+        report_headers(response.headers)
         if response.status_code >= 300:
             raise failure_of_reply(response.status_code, response.headers, await self._error_body(error_body_timeout))
 

@@ -5,6 +5,8 @@
 - `identity`: JSON for whatever else decides its answers (`endpoint`, `settings`, a script). It goes into an
   unnamed run's id, so it holds no key and no timeout.
 - `check_ready()`: raises if a request can't be made, as with a missing key.
+- `check_request(request)`: raises a `UsageError` if it can't take this request, as with a PDF for a text model.
+- `stated_limits`: the `StatedLimits` to which its requests are paced.
 - `price(usage)`: US dollars, or None where the price is unknown.
 - `simulated`: true if its answers are made up.
 """
@@ -16,6 +18,7 @@ from typing import Protocol, Self, runtime_checkable
 from nbfallback.errors import ModelError
 from nbfallback.events import ModelEvent
 from nbfallback.messages import Json, Request, Response, Usage
+from nbfallback.providers.limits import StatedLimits
 
 Reply = AsyncGenerator[ModelEvent | Response, None]
 """Events, then one `Response`."""
@@ -97,6 +100,13 @@ class WrapperModel:
     def check_ready(self) -> None:
         check_ready(self.wrapped)
 
+    def check_request(self, request: Request) -> None:
+        check_request(self.wrapped, request)
+
+    @property
+    def stated_limits(self) -> StatedLimits:
+        return stated_limits_of(self.wrapped)
+
     def price(self, usage: Usage) -> float | None:
         return price_of(self.wrapped, usage)
 
@@ -111,6 +121,15 @@ def identity_of(model: Model) -> Json:
 def check_ready(model: Model) -> None:
     if check := getattr(model, "check_ready", None):
         check()
+
+
+def check_request(model: Model, request: Request) -> None:
+    if check := getattr(model, "check_request", None):
+        check(request)
+
+
+def stated_limits_of(model: Model) -> StatedLimits:
+    return getattr(model, "stated_limits", StatedLimits())
 
 
 def is_simulated(model: Model) -> bool:

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from inspect import signature
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
-from nbfallback.errors import UsageError
+from nbfallback.errors import UsageError, require_number
 from nbfallback.messages import Json, Value
 from nbfallback.providers import keys
+from nbfallback.providers.limits import StatedLimits
 from nbfallback.providers.model import Model
 from nbfallback.providers.presets import MODEL_FAMILIES, PRESETS, Preset, Protocol
 from nbfallback.text import did_you_mean
@@ -47,6 +48,8 @@ def resolve_model(
     prices: Mapping[str, float] | None = None,
     first_output_timeout: float = 120,
     idle_timeout: float = 300,
+    rpm: float | None = None,
+    tpm: float | None = None,
 ) -> Model:
     """The model that `provider/model` or `provider:model` names. No key is needed until it is called.
 
@@ -60,26 +63,36 @@ def resolve_model(
         prices: US dollars a million tokens: `input`, `output`, and optionally `cache_read`, `cache_write`.
         first_output_timeout: Seconds to wait for the first text, reasoning or tool call.
         idle_timeout: Seconds to wait for more output after that.
+        rpm: Requests a minute that your account allows. Runs in this process are spaced out to keep to it.
+        tpm: The same for tokens a minute, input and output together.
     """
     provider_name, name = split_spec(spec)
     timeouts = {"first_output_timeout": first_output_timeout, "idle_timeout": idle_timeout}
     for option, seconds in timeouts.items():
         if not isinstance(seconds, int | float) or not seconds > 0:
             raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
+    limits = {option: limit for option, limit in {"rpm": rpm, "tpm": tpm}.items() if limit is not None}
+    for option, limit in limits.items():
+        require_number(option, limit, 0.01)
     provider = PROVIDERS[provider_name]
     access: Json = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
-    if not isinstance(provider, Preset):
-        return provider(name, settings=settings, prices=prices, **access, **timeouts)
-    from nbfallback.providers.remote import Endpoint, RemoteModel  # late: a simulated model starts faster without it
+    model: Any
+    if isinstance(provider, Preset):
+        from nbfallback.providers.remote import Endpoint, RemoteModel  # late: a simulated model starts faster so
 
-    endpoint = Endpoint(provider_name, provider, **access)
-    return RemoteModel(name, endpoint, settings=settings, prices=prices, **timeouts)
+        endpoint = Endpoint(provider_name, provider, **access)
+        model = RemoteModel(name, endpoint, settings=settings, prices=prices, **timeouts)
+    else:
+        model = provider(name, settings=settings, prices=prices, **access, **timeouts)
+    if limits:
+        model.stated_limits = StatedLimits(**limits)
+    return cast(Model, model)
 
 
 def split_spec(spec: str) -> tuple[str, str]:
     """The provider and the model's name, which may hold more `/` and `:`."""
     if not isinstance(spec, str) or not spec.strip():
-        raise UsageError("Name a model as provider/model, such as openai/gpt-4o, or sim/ok, which needs no key.")
+        raise UsageError("Name a model as provider/model, such as openai/gpt-6.2-sol, or sim/ok, which needs no key.")
     spec = spec.strip()
     if keys.redact_known(spec) != spec:
         raise UsageError("That is an API key, not a model. Keys are read from the environment.")
@@ -88,7 +101,7 @@ def split_spec(spec: str) -> tuple[str, str]:
     provider = re.split("[/:]", spec)[0]
     name = spec[len(provider) + 1 :]
     likely = _likely_provider(spec)
-    is_bare_model_name = "/" not in spec and (not name or likely is not None)  # such as `gpt-4o` or `llama3:8b`
+    is_bare_model_name = "/" not in spec and (not name or likely is not None)  # such as `gpt-6.2-sol` or `llama3:8b`
     if is_bare_model_name and not is_provider(provider):
         hint = f" Did you mean '{likely}/{spec}'?" if likely else did_you_mean(spec, PROVIDERS)
         raise UsageError(f"{spec!r} names no provider.{hint} Write a model as provider/model.")

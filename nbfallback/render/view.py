@@ -325,8 +325,8 @@ def _history_notes(run: RunView) -> Iterator[Note]:
             yield Note(f"{state.origin.tool} had failed in {source}, so it was tried again.")
         else:
             yield Note(f"Forked from {source}.")
-    if state.pin and state.pin.reason == "repinned":
-        yield Note(f"Repinned to {one_line(state.pin.model, 80)}.")
+    for note in run.notes:
+        yield Note(excerpt(note, 1000))
 
 
 def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:

@@ -44,7 +44,7 @@ def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
     """The run that `source` would have been, had this `read` given the fresh result. It may exist already."""
     step, position = fresh.step, fresh.position
     response = source.state.steps[step - 1].response
-    run_id = digest(source.id, response, position, fresh.outcome, fresh.content, *fresh.images)
+    run_id = digest(source.id, response, position, fresh.outcome, fresh.content, *fresh.media)
     if found := RunRecorder.find(source.store, run_id):
         return found
 
@@ -289,7 +289,7 @@ class Rechecker:
         fresh, recorded = self._fresh[key], call.result
         assert recorded
         is_same = fresh.outcome == recorded.outcome and fresh.content == recorded.content
-        return None if is_same and fresh.images == recorded.images else fresh
+        return None if is_same and fresh.media == recorded.media else fresh
 
     async def _read(self, recorder: RunRecorder, call: Call) -> ResultEntry:
         tool = self._tools[call.name]

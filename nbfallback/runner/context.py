@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -91,7 +91,7 @@ class BatchScope:
     """What the write guard needs to know of the batch that a run is a row of."""
 
     id: str
-    lines: Container[str]
+    lines: Collection[str]
     """The rows that it has now. An earlier call of `map` may have had others, which have since been edited."""
     searches: dict[Any, Any] = field(default_factory=dict)
     """The guard's searches are kept, because a second search would also have to scan this batch's own writes."""

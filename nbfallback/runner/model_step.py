@@ -37,6 +37,7 @@ class ModelStep:
         """A winner that is not at hand is left to `ask`, by which time there is a run in the journal to repin."""
         if chain := self._chain():
             chain.check_ready()
+            chain.check_request(Request((*self._recorder.opening_messages(),), tools=self._state.request.tools))
             self._budget.require_prices(chain)
 
     def _chain(self) -> Chain | None:
@@ -82,7 +83,8 @@ class ModelStep:
             self._history.extend(step.messages())
         self._steps_in_history = state.answered
         pin = state.pin.route if state.pin else ()
-        return Request(tuple(self._history), asked.system, asked.tools, asked.output, pin)
+        shares_prefix = self._context.batch is not None and len(self._context.batch.lines) > 1
+        return Request(tuple(self._history), asked.system, asked.tools, asked.output, pin, shares_prefix)
 
     def _complaint(self, response: Response) -> str | None:
         """Why a final answer does not fit the output schema."""

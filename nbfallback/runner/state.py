@@ -118,7 +118,7 @@ class Call:
         if self.result is None:
             return ToolResult(self.request.id, self.name, UNKNOWN_OUTCOME if self.intent else NOT_RUN, is_error=True)
         is_error = self.result.outcome in ("error", "invalid", "denied")
-        return ToolResult(self.request.id, self.name, self.result.content, is_error, self.result.images)
+        return ToolResult(self.request.id, self.name, self.result.content, is_error, self.result.media)
 
 
 @dataclass(slots=True)

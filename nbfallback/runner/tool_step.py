@@ -164,7 +164,7 @@ async def invoke(
     result = partial(ResultEntry, *call.address, effect=tool.effect, seconds=round(time.perf_counter() - began, 4))
     if isinstance(outcome, list):
         text = "\n".join(part.text for part in outcome if isinstance(part, Text))
-        return result(text, images=tuple(part for part in outcome if isinstance(part, Image)))
+        return result(text, media=tuple(part for part in outcome if not isinstance(part, Text)))
     # A ToolError that has a run comes from an agent inside the tool, and says nothing of what the tool has done.
     did_nothing = tool.effect == "read" or (isinstance(outcome, ToolError) and outcome.run is None)
     return result(describe_exception(outcome), outcome="error") if did_nothing else outcome

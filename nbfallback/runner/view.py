@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbfallback.errors import ModelError, RunUnfinishedError
-from nbfallback.messages import Attempt, FinishReason, Image, Part, Reasoning, Text, ToolCall, Usage
+from nbfallback.messages import Attempt, Document, FinishReason, Image, Part, Reasoning, Text, ToolCall, Usage
 from nbfallback.output import unfenced
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.decisions import Question, open_questions
@@ -14,7 +14,7 @@ from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
 from nbfallback.store.records import Status
 from nbfallback.store.tables import frame
-from nbfallback.text import clip, first_few, signature
+from nbfallback.text import clip, first_few, one_line, signature
 from nbfallback.values import Answer, is_partial
 
 if TYPE_CHECKING:
@@ -123,6 +123,21 @@ class RunView(Answer):
         """The spec of the model that answered or, until then, of the one that the run is pinned to."""
         source = self.state.answer or self.state.pin
         return source.model if source else None
+
+    @property
+    def next_model(self) -> str | None:
+        """If the run failed on the model that it is pinned to, the candidate that `repin` would best be given."""
+        labels, pinned = [info.label for info in self.state.request.candidates], self.state.pinned
+        if self.status != "failed" or pinned is None or not self.state.steps[self.state.answered :]:
+            return None
+        later = labels[labels.index(pinned) + 1 :] if pinned in labels else []
+        return next((label for label in [*later, *labels] if label != pinned), None)
+
+    @property
+    def notes(self) -> list[str]:
+        """How the run came to be with its model, where that was out of the ordinary."""
+        pin = self.state.pin
+        return [f"Repinned to {one_line(pin.model, 80)}."] if pin and pin.reason == "repinned" else []
 
     @property
     def replayed(self) -> bool:
@@ -279,8 +294,8 @@ def _rows(state: State) -> Iterator[TranscriptRow]:
 
 
 def _describe(part: Part, model: str | None) -> tuple[str, str | None, str]:
-    if isinstance(part, Image):
-        return "image", model, f"{part.media_type}, {len(part.data):,} bytes"
+    if isinstance(part, Image | Document):
+        return "image" if isinstance(part, Image) else "document", model, f"{part.media_type}, {len(part.data):,} bytes"
     if isinstance(part, ToolCall):
         return "tool_call", part.name, part.arguments
     assert isinstance(part, Text | Reasoning)

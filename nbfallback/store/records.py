@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from nbfallback.messages import Attempt, FinishReason, Image, Message, OutputSpec, Seconds, ToolSpec, Value
+from nbfallback.messages import Attempt, FinishReason, Media, Message, OutputSpec, Seconds, ToolSpec, Value
 
 Effect = Literal["read", "idempotent", "write"]
 Status = Literal["running", "done", "paused", "failed", "interrupted"]
@@ -136,7 +136,7 @@ class ResultEntry(CallEntry, frozen=True, tag="result"):
     outcome: Outcome = "ok"
     effect: Effect | None = None
     seconds: Seconds | None = None
-    images: tuple[Image, ...] = ()
+    media: tuple[Media, ...] = ()
 
 
 Entry = (

@@ -154,8 +154,11 @@ def _result_images(turn: Message) -> list[Text | Image]:
     """Not every protocol takes an image inside a tool's result, so such images follow the results as a user's turn."""
     parts: list[Text | Image] = []
     for part in turn.parts:
-        if isinstance(part, ToolResult) and part.images:
-            parts += [Text(f"The tool {part.name} returned:"), *part.images]
+        if isinstance(part, ToolResult) and part.media:
+            parts += [
+                Text(f"The tool {part.name} returned:"),
+                *(each for each in part.media if isinstance(each, Image)),
+            ]
     return parts
 
 
