@@ -1,7 +1,8 @@
 """Says what kind of failure a provider reported, and how long it asked us to wait.
 
 The HTTP status decides whether another model is worth trying. An error code in the body only refines that, except
-for spent quota, which some providers report as a 400. The message is read where neither says enough.
+for spent quota, which some providers report as a 400, and Groq's rate limit, which is a 413. The message is read
+where neither says enough. A limit for the whole day is `quota`, since nobody waits that out.
 
 Gateways answer 403 both to a bad key and to one request's content. A batch stops at the first but not at the
 second, so the body is read to tell them apart.
@@ -67,6 +68,12 @@ _CONTENT_REFUSED = (
     r"|submitting a certain word or phrase"  # Cloudflare's firewall page
 )
 _ACCOUNT_REFUSED = r"(key|account|access|organization) (is|was|has been) (suspended|disabled|terminated|revoked|banned)"
+_LIMIT_PERIOD = (
+    r"\b(?:(?P<long>per[ -]?(?:day|week|month)|daily|weekly|monthly|[rt]pd|per 86400 ?s)"
+    r"|per[ -]?(?:sec|second|min|minute|hour)|hourly|[rt]p[smh])\b"
+)
+_WAIT_IN_MESSAGE = r"\b(?:(?:try again|retry|resets?) (?:in|after)|wait) ((?:[\d.]{1,18} ?[a-z]{1,12},? ?){1,4})"
+_SECONDS_IN = {r"ms|milliseconds?": 0.001, r"s|secs?|seconds?": 1, r"m|mins?|minutes?": 60, r"h|hours?": 3600}
 _STATUS_IN_MESSAGE = r"(?:^|\b(?:status|code|error|http)\W{1,3})([45]\d\d)(?![\w,.]?\d)\b"
 
 
@@ -107,10 +114,20 @@ def _failure(body: bytes, status: int | None, wait: float | None) -> ModelError:
     kind = _kind_with_status(status, coded, message) if status else _kind_without_status(coded, message)
     if status == 402 and wait is not None:  # OpenRouter's way to say that waiting will help
         kind = "rate_limit"
+    if kind == "rate_limit" and _limit_lasts_a_day(message):
+        kind = "quota"
     may_be_about_content = kind == "auth" or (kind == "server" and status is None)
     if may_be_about_content and (coded == "filtered" or _says_content_was_refused(message, body)):
         kind = "filtered"
+    if wait is None:
+        wait = _wait_in_message(message)
     return ModelError(message, kind=kind, http_status=status, retry_after=wait)
+
+
+def _limit_lasts_a_day(message: str) -> bool:
+    """The first period that is named is the one that ran out. Any later one is an offer, or a list of the limits."""
+    period = re.search(_LIMIT_PERIOD, message.replace("_", " "), re.IGNORECASE)
+    return period is not None and period["long"] is not None
 
 
 def _says_content_was_refused(message: str, body: bytes) -> bool:
@@ -126,6 +143,8 @@ def _kind_with_status(status: int, coded: ErrorKind | None, message: str) -> Err
     described = _search(_KINDS_BY_MESSAGE, message)
     if coded == "quota" or (described == "quota" and usual in ("bad_request", "rate_limit")):
         return "quota"
+    if status == 413 and coded == "rate_limit":
+        return coded
     if usual in _TEMPORARY:
         return "overloaded" if coded == "overloaded" else usual
     if coded and coded != "bad_request" and coded not in _TEMPORARY:
@@ -218,6 +237,18 @@ def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
         return max(mktime_tz(date) - time.time(), 0) if date else None
     except (ValueError, OverflowError):
         return None
+
+
+def _wait_in_message(message: str) -> float | None:
+    """The seconds in words such as "try again in 6m54.7s" or "retry after 20 seconds"."""
+    hint = re.search(_WAIT_IN_MESSAGE, message.lower())
+    waits = [
+        float(amount) * seconds
+        for amount, unit in re.findall(r"(\d+(?:\.\d+)?) ?([a-z]+)", hint[1] if hint else "")
+        for spellings, seconds in _SECONDS_IN.items()
+        if re.fullmatch(spellings, unit)
+    ]
+    return sum(waits) if waits else None
 
 
 def _seconds(value: object) -> float | None:

@@ -51,6 +51,7 @@ def quota_failure(quota_id):
         (429, {"message": "Too many tokens; please reduce the length"}, "rate_limit"),
         (400, {"type": "invalid_request_error", "message": "Your credit balance is too low"}, "quota"),
         (402, {}, "quota"),
+        (413, {"type": "request_too_large"}, "bad_request"),
         (529, {"type": "overloaded_error"}, "overloaded"),
         (500, {"code": "server_is_overloaded"}, "overloaded"),
         (500, {"type": "invalid_request_error"}, "server"),
@@ -73,6 +74,35 @@ async def test_the_status_and_the_code_decide_the_kind(status, fields, kind):
     assert error.kind == kind
     assert error.http_status == status
     assert error.model == "openai-chat/m"
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind", "seconds"),
+    [
+        (429, "Limit reached on tokens per min (TPM): Limit 30000. Please try again in 1.2s.", "rate_limit", 1.2),
+        (429, "Limit reached on tokens per min (TPM). Please try again in 250ms. Visit us.", "rate_limit", 0.25),
+        (429, "Limit reached on requests per day (RPD): Limit 200. Please try again in 7m12s.", "quota", 432),
+        (429, "Limit reached on tokens per day (TPD). Please try again in 1h2m 3.5s. Need more?", "quota", 3723.5),
+        (429, "Rate limit exceeded: free-models-per-day. Add 10 credits", "quota", None),
+        (429, "Rate limit exceeded: free-models-per-min. Add credits for 1000 requests per day", "rate_limit", None),
+        (429, "Too many tokens per day, please wait before trying again.", "quota", None),
+        (429, "Number of request tokens has exceeded your daily rate limit", "quota", None),
+        (429, "Quota exceeded for metric: generate_requests_per_model_per_day", "quota", None),
+        (429, "Rate limit of 50 per 86400s exceeded. Please wait 3600 seconds before retrying.", "quota", 3600),
+        (429, "You have exceeded the call rate limit. Please retry after 20 seconds.", "rate_limit", 20),
+        (429, "Please try again in 2 tries, or in a while", "rate_limit", None),
+        (413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 14368", "rate_limit", None),
+        (503, "The daily backup is running. Try again in 2 minutes.", "overloaded", 120),
+    ],
+)
+async def test_the_message_says_which_limit_ran_out_and_for_how_long(status, message, kind, seconds):
+    error = await error_from(refusal(status, message, code="rate_limit_exceeded"))
+    assert error.kind == kind
+    assert error.retry_after == seconds
+
+
+async def test_a_hint_in_a_header_comes_before_one_in_the_message():
+    assert (await error_from(refusal(429, "Try again in 1.2s", {"retry-after": "2"}))).retry_after == 2
 
 
 async def test_exactly_the_statuses_of_an_outage_are_retryable():
