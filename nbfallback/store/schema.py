@@ -103,7 +103,7 @@ _FORMAT_2: Migration = [
     "ALTER TABLE runs ADD COLUMN imported BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE runs ADD COLUMN last_heard DOUBLE PRECISION NOT NULL DEFAULT 0",
     _fill_prompt_keys,
-    "CREATE INDEX writers_by_prompt ON runs (prompt_key) WHERE wrote = 1",
+    "CREATE INDEX runs_by_prompt ON runs (prompt_key, wrote)",
     "CREATE INDEX writers_by_line ON runs (line) WHERE wrote = 1",
     # Which notebook cells have asked for a run that can write. `writes.py` explains the columns.
     """CREATE TABLE cells (
