@@ -21,10 +21,18 @@ class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Base of every immutable value. Journals hold these as JSON, so field names are part of the format."""
 
 
+class Citation(Value, frozen=True, gc=False):
+    """A page that a provider's own search found. Both fields are the provider's words, and are not checked."""
+
+    url: str
+    title: str = ""
+
+
 class Text(Value, frozen=True, gc=False, tag="text"):
     text: str
     opaque: Json | None = None
     """Provider state, such as a signature, that goes back only to the message's `origin`."""
+    citations: tuple[Citation, ...] = ()
 
 
 class Image(Value, frozen=True, tag="image"):
@@ -44,6 +52,8 @@ Media = Image | Document
 
 
 class Reasoning(Value, frozen=True, gc=False, tag="reasoning"):
+    """What a model did on its way to an answer: its thoughts, or a use of one of its provider's own tools."""
+
     text: str
     opaque: Json | None = None
 
@@ -56,6 +66,8 @@ class ToolCall(Value, frozen=True, gc=False, tag="tool_call"):
     cut_off: bool = False
     """The reply ended inside this call. It is never repaired or run."""
     opaque: Json | None = None
+    rejected: str = ""
+    """Why the provider refused this call. It is never run, and the model is told the reason."""
 
 
 class ToolResult(Value, frozen=True, gc=False, tag="tool_result"):
@@ -88,6 +100,15 @@ class Message(Value, frozen=True, dict=True):
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return tuple(part for part in self.parts if isinstance(part, ToolCall))
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """Each page once, in the order in which the text first cites it."""
+        by_url: dict[str, Citation] = {}
+        for part in self.parts:
+            for citation in part.citations if isinstance(part, Text) else ():
+                by_url.setdefault(citation.url, citation)
+        return tuple(by_url.values())
 
     @property
     def encodings(self) -> dict[Any, Any]:
@@ -125,6 +146,8 @@ class Usage(Value, frozen=True, gc=False):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    web_searches: int = 0
+    """Searches that the provider made, and charges for."""
 
     @classmethod
     def total(cls, usages: Iterable["Usage | None"]) -> "Usage":
