@@ -131,7 +131,7 @@ class Run(RunView):
         """Both runs side by side: a row for each model, text, call and result, and whether they are the same."""
         if not isinstance(other, Run):
             raise UsageError(f"diff takes another Run, such as journal[run_id], not a {type(other).__name__}.")
-        return diff_table(self.state, other.state)
+        return diff_table(self.recorder, other.recorder)
 
     def _usable_config(self, chain: Chain | None = None) -> AgentConfig | None:
         """What can resume the run here: the config that it had, or else a new one if it needs no code."""

@@ -48,6 +48,7 @@ class BatchConfig(NamedTuple):
 
     agent: AgentConfig
     id: str
+    name: str
     sample: int
     replay_only: bool
 
@@ -123,7 +124,13 @@ class BatchExecutor:
         try:
             message = prompt_message(row.prompt)
             proposed = propose(
-                self.store, config.agent, message, sample=config.sample, batch=config.id, duplicate=row.duplicate
+                self.store,
+                config.agent,
+                message,
+                sample=config.sample,
+                batch=config.id,
+                batch_name=config.name,
+                duplicate=row.duplicate,
             )
         except UsageError as error:  # Something is wrong with this row's own prompt.
             return _stopped(None, error)

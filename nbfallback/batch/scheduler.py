@@ -29,7 +29,7 @@ from nbfallback.runner.identity import require_effects
 from nbfallback.runner.session import current_session
 from nbfallback.store.records import digest
 from nbfallback.store.writes import note_cell
-from nbfallback.text import plural, well_formed
+from nbfallback.text import plural, printable, well_formed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -56,7 +56,8 @@ class Batch:
         self._cell = self._session.current_cell()
         # The data is no part of the id, so that rows which are added later belong to the same batch.
         batch_id = digest("batch", [well_formed(text) for text in rows.outline], agent.digest, int(sample))
-        config = BatchConfig(agent, batch_id, int(sample), agent.options.replay_only or self._session.replay_only)
+        replay_only = agent.options.replay_only or self._session.replay_only
+        config = BatchConfig(agent, batch_id, _name_of(rows), int(sample), replay_only)
         self._lines: set[str] = set()
         scope = BatchScope(batch_id, self._lines)
         if client is None:
@@ -265,3 +266,9 @@ class Batch:
 def _report_all(task: Task[None], report: Report) -> None:
     for progress in task.items():
         report(progress)
+
+
+def _name_of(rows: Rows) -> str:
+    """The template on one line. A long one keeps its end, which is where the columns usually are."""
+    template = printable(" ".join(rows.outline[0].split())) if rows.outline else ""
+    return template if len(template) <= 100 else f"{template[:60]}…{template[-39:]}"

@@ -15,12 +15,11 @@ from nbfallback.providers import keys
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import State
-from nbfallback.store.records import Header, RequestEntry, digest, prompt_key
+from nbfallback.store.records import PROMPT_PREVIEW, Header, RequestEntry, digest, prompt_key
 from nbfallback.store.store import Store
 from nbfallback.text import clip
 
 LONGEST_NAME = 200
-PROMPT_PREVIEW = 300
 
 
 def propose(
@@ -32,6 +31,7 @@ def propose(
     sample: int = 1,
     parent: State | None = None,
     batch: str | None = None,
+    batch_name: str = "",
     duplicate: int | str = 0,
 ) -> RunRecorder:
     """The run that this request would be if it is new. `duplicate` makes equal requests separate runs."""
@@ -58,6 +58,7 @@ def propose(
         sample=request.sample,
         parent=parent.header.run_id if parent else None,
         batch=batch,
+        batch_name=batch_name,
         prompt_key=prompt_key(request, parent.header.prompt_key if parent else ""),
     )
     recorder = RunRecorder.new(store, header, request)

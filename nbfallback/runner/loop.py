@@ -28,6 +28,8 @@ from nbfallback.runner.tool_step import ToolStep
 from nbfallback.runner.view import ReplayInfo, RunView
 from nbfallback.store import writes
 from nbfallback.store.records import Entry, QuestionEntry
+from nbfallback.store.store import mark_stale
+from nbfallback.text import well_formed
 
 
 class RunRequest(NamedTuple):
@@ -123,7 +125,17 @@ class Execution:
         if not self._replay_only:
             for source in found.left_behind:
                 await self._carry_approvals(source)
+        await self._note_staleness(found.recorder)
         return found.recorder
+
+    async def _note_staleness(self, recorder: RunRecorder) -> None:
+        """The inspector runs no tools, so it is told what a recheck found whenever that is news."""
+        why = well_formed("; ".join(self._info.changes)) or None
+        if recorder.status == "running" or (recorder.is_stored and recorder.stale == why):
+            return
+        with suppress(JournalError):  # A read-only journal still replays.
+            await self._store.writer.submit(recorder.id, lambda db: mark_stale(db, recorder.line, recorder.id, why))
+            recorder.stale = why
 
     async def _note_cell(self, recorder: RunRecorder) -> None:
         cell = self._context.cell

@@ -35,6 +35,7 @@ class RunRecorder:
         self.store, self.state = store, state
         self.status: Status = stored.progress.status if stored else "interrupted"
         self.error = stored.progress.error if stored else None
+        self.stale = stored.stale if stored else None
         self.is_stored = stored is not None
         self._seen_claim = stored.claim if stored else None
         self._saved = len(stored.records) if stored else 0

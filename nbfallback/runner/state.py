@@ -33,6 +33,7 @@ from nbfallback.store.records import (
     ResultEntry,
     Status,
     key_stem,
+    models_tried,
 )
 
 Action = Literal["ask", "call", "pause", "finish"]
@@ -312,4 +313,5 @@ class State:
             cost=self.cost.value,
             wrote=int(self.wrote),
             simulated=int(self.simulated),
+            tried=models_tried(self.attempts),
         )

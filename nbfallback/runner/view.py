@@ -12,7 +12,7 @@ from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.decisions import Question, open_questions
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
-from nbfallback.store.records import Status
+from nbfallback.store.records import Status, digest
 from nbfallback.store.tables import frame
 from nbfallback.text import clip, first_few, one_line, signature
 from nbfallback.values import Answer, is_partial
@@ -56,6 +56,12 @@ class ReplayInfo(NamedTuple):
     """Those that a follow-up or a fork has since called, so that their failed calls here are not tried again."""
     earlier_attempts: tuple[Attempt, ...] = ()
     notice: str | None = None
+
+    @property
+    def changes(self) -> list[str]:
+        """What makes the run stale."""
+        reads = [f"{describe_calls(self.stale_reads)} now gives another result"] if self.stale_reads else []
+        return [*reads, *map(str, self.rebound_writes)]
 
 
 class RunView(Answer):
@@ -213,10 +219,7 @@ class RunView(Answer):
                 outlook = f"It is not tried again, because a follow-up or fork has since called {call.name}."
             warnings.append(f"{call.name} failed, and did nothing: {error}\n{outlook}")
         warnings += self._reused_unseen()
-        changes = [str(write) for write in self.info.rebound_writes]
-        if self.stale_reads:
-            changes.insert(0, f"{describe_calls(self.stale_reads)} now gives another result")
-        warnings += [f"Stale: {change}. {_NOT_ASKED_AGAIN}" for change in changes]
+        warnings += [f"Stale: {change}. {_NOT_ASKED_AGAIN}" for change in self.info.changes]
         if self.info.unchecked_reads:
             names = describe_calls(self.info.unchecked_reads)
             warnings.append(f"Not rechecked: {names} was not approved here, so its data may have changed.")
@@ -289,13 +292,16 @@ def _rows(state: State) -> Iterator[TranscriptRow]:
         for call in step.calls:
             if call.result:
                 yield TranscriptRow(run_id, step.number, "tool", "tool_result", call.name, call.result.content)
+                for media in call.result.media:
+                    yield TranscriptRow(run_id, step.number, "tool", *_describe(media, call.name))
         if step.repair:
             yield TranscriptRow(run_id, step.number, "user", "repair", None, step.repair)
 
 
 def _describe(part: Part, model: str | None) -> tuple[str, str | None, str]:
     if isinstance(part, Image | Document):
-        return "image" if isinstance(part, Image) else "document", model, f"{part.media_type}, {len(part.data):,} bytes"
+        about = f"{part.media_type}, {len(part.data):,} bytes, digest {digest(part.data)[:8]}"
+        return "image" if isinstance(part, Image) else "document", model, about
     if isinstance(part, ToolCall):
         return "tool_call", part.name, part.arguments
     assert isinstance(part, Text | Reasoning)
@@ -313,20 +319,29 @@ def conversation_table(recorder: RunRecorder) -> "DataFrame":
     return frame(TranscriptRow._fields, [*_system(recorder.state), *(row for turn in turns for row in _rows(turn))])
 
 
-def diff_table(this: State, other: State) -> "DataFrame":
-    """Two runs, lined up by step and by kind of part."""
+def diff_table(this: RunRecorder, other: RunRecorder) -> "DataFrame":
+    """Two runs, lined up by step and by kind of part. Step -1 is the turn that a run follows up, and so on back."""
     slots: dict[tuple[int, str, str], tuple[list[str], list[str]]] = {}
-    for side, state in enumerate((this, other)):
-        for step in state.steps:
+    for side, recorder in enumerate((this, other)):
+        for step in recorder.state.steps:
             if step.response:
                 slots.setdefault((step.number, "assistant", "model"), ([], []))[side].append(step.response.model)
-        for row in [*_system(state), *_rows(state)]:
+        rows = [*_system(recorder.state), *_rows(recorder.state)]
+        for turns_ago, turn in enumerate(reversed(recorder.earlier_turns), 1):
+            rows += [row._replace(step=-turns_ago) for row in _rows(turn)]
+        for row in rows:
             text = f"{row.name}: {row.content}" if row.kind.startswith("tool") else row.content
             slots.setdefault((row.step, row.role, row.kind), ([], []))[side].append(text)
-    order = ["system", "assistant", "tool", "user"]
-    rows = [
+
+    def place(slot: tuple[int, str, str]) -> tuple[int, int]:
+        step, role, _ = slot
+        # A turn opens with the user's prompt, but what the user says in a step is a repair, which ends it.
+        roles = ["assistant", "tool", "user"] if step > 0 else ["system", "user", "assistant", "tool"]
+        return step, roles.index(role)
+
+    compared = [
         (*slot, ours, theirs, ours == theirs)
-        for slot in sorted(slots, key=lambda slot: (slot[0], order.index(slot[1])))
+        for slot in sorted(slots, key=place)
         for ours, theirs in zip_longest(*slots[slot])
     ]
-    return frame(["step", "role", "kind", "this", "other", "same"], rows)
+    return frame(["step", "role", "kind", "this", "other", "same"], compared)

@@ -17,6 +17,7 @@ from nbfallback.errors import JournalError, UsageError
 from nbfallback.messages import Image, Message, Reasoning, Text, ToolCall
 from nbfallback.store.driver import Connection
 from nbfallback.store.records import (
+    AttemptEntry,
     CallEntry,
     Entry,
     Header,
@@ -28,6 +29,7 @@ from nbfallback.store.records import (
     RequestEntry,
     ResponseEntry,
     digest,
+    models_tried,
     prompt_key,
 )
 from nbfallback.store.schema import FORMAT
@@ -153,6 +155,10 @@ def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Im
         if is_here:
             report.unchanged.append(run_id)
             continue
+        # A format 1 export does not list the models that were tried.
+        own_entries = [record.entry for record in records if not record.inherited]
+        tried = models_tried(entry.attempt for entry in own_entries if isinstance(entry, AttemptEntry))
+        progress = replace(progress, tried=tried)
         try:
             insert_run(db, replace(header, run_id=run_id, prompt_key=key, imported=len(records)), progress)
             insert_records(db, run_id, records)

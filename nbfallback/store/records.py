@@ -4,12 +4,18 @@ A record's entry is the whole truth. Its columns are derived from the entry, for
 """
 
 import hashlib
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from nbfallback.messages import Attempt, FinishReason, Media, Message, OutputSpec, Seconds, ToolSpec, Value
+
+PROMPT_PREVIEW = 300
+"""How many characters of its prompt a run's row holds."""
+SUPERSEDED = "its data has changed, and another run has taken its place"
+"""Why a run that gave way to a branch is stale."""
 
 Effect = Literal["read", "idempotent", "write"]
 Status = Literal["running", "done", "paused", "failed", "interrupted"]
@@ -179,6 +185,8 @@ class Header(msgspec.Struct, frozen=True):
     """Equal for runs that were asked the same, whatever their models, tools and sample."""
     imported: int = 0
     """How many of its first records came from an export. The decisions among them were made elsewhere."""
+    batch_name: str = ""
+    """The template of its batch, shortened."""
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -196,6 +204,13 @@ class Progress(msgspec.Struct, frozen=True):
     cost: float | None = 0.0
     wrote: int = 0
     simulated: int = 0
+    tried: str = ""
+    """See `models_tried`."""
+
+
+def models_tried(attempts: Iterable[Attempt]) -> str:
+    """Each model that was asked, once, with commas between them."""
+    return ",".join(dict.fromkeys(attempt.model for attempt in attempts if attempt.outcome != "skipped"))
 
 
 class Columns(NamedTuple):

@@ -58,6 +58,7 @@ def _delete(db: Connection, runs: list[_Run]) -> list[str]:
         if not db.execute("DELETE FROM runs WHERE run_id = ? AND epoch = ?", (run.run_id, run.epoch)):
             raise RunBusyError(f"Run {run.run_id!r} has just been taken up, so nothing was deleted. Try again.")
     db.execute_many("DELETE FROM records WHERE run_id = ?", [(run.run_id,) for run in runs])
+    db.execute_many("DELETE FROM long_prompts WHERE run_id = ?", [(run.run_id,) for run in runs])
     db.execute_many("DELETE FROM cells WHERE line = ?", [(run.run_id,) for run in runs])
     return [run.run_id for run in runs]
 
@@ -101,7 +102,7 @@ def _require_no_other_write(runs: list[_Run], named: set[str]) -> None:
 
 
 def prune_runs(store: Store, older_than: timedelta | str, include_writes: bool, dry_run: bool) -> list[str]:
-    cutoff = time.time() - _age(older_than).total_seconds()
+    cutoff = time.time() - parse_age(older_than).total_seconds()
     if not store.driver.exists():
         return []
     with store.driver.writing() as db:
@@ -121,7 +122,7 @@ def prune_runs(store: Store, older_than: timedelta | str, include_writes: bool, 
     return deleted
 
 
-def _age(age: timedelta | str) -> timedelta:
+def parse_age(age: timedelta | str) -> timedelta:
     if isinstance(age, timedelta) and age >= timedelta(0):
         return age
     # `M` could be months, so letter case is not guessed at.

@@ -4,12 +4,13 @@ A released migration is never edited: a change of format is a new item at the en
 Each of its steps is a statement, or a function for what SQL can't compute.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 from nbfallback.errors import JournalError
 from nbfallback.store.driver import Connection
-from nbfallback.store.records import RequestEntry, decode_entry, prompt_key
+from nbfallback.store.records import PROMPT_PREVIEW, SUPERSEDED, RequestEntry, decode_entry, prompt_key
 
 Migration = list[str | Callable[[Connection], None]]
 
@@ -86,7 +87,7 @@ _FORMAT_1: Migration = [
 ]
 
 
-def _fill_prompt_keys(db: Connection) -> None:
+def _fill_from_requests(db: Connection) -> None:
     keys: dict[str | None, str] = {}
     # Oldest first, so that a parent's key is known before its follow-up's is made.
     for run_id, parent in db.query("SELECT run_id, parent FROM runs ORDER BY created_at"):
@@ -95,14 +96,34 @@ def _fill_prompt_keys(db: Connection) -> None:
                 request = decode_entry(body)
                 assert isinstance(request, RequestEntry)
                 keys[run_id] = prompt_key(request, keys.get(parent, ""))
+                if len(request.prompt.text) > PROMPT_PREVIEW:
+                    db.execute("INSERT INTO long_prompts VALUES (?, ?)", [run_id, request.prompt.text])
     db.execute_many("UPDATE runs SET prompt_key = ? WHERE run_id = ?", [(key, run_id) for run_id, key in keys.items()])
+
+
+def _fill_models_tried(db: Connection) -> None:
+    tried: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for run_id, model in db.query("SELECT run_id, model FROM attempts WHERE outcome <> 'skipped' ORDER BY seq"):
+        tried[run_id][model] = None
+    db.execute_many("UPDATE runs SET tried = ? WHERE run_id = ?", [(",".join(tried[each]), each) for each in tried])
 
 
 _FORMAT_2: Migration = [
     "ALTER TABLE runs ADD COLUMN prompt_key TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE runs ADD COLUMN imported BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE runs ADD COLUMN last_heard DOUBLE PRECISION NOT NULL DEFAULT 0",
-    _fill_prompt_keys,
+    "ALTER TABLE runs ADD COLUMN batch_name TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN tried TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN stale TEXT",
+    # For searching. They are kept apart, so that they slow down no other question about the runs.
+    "CREATE TABLE long_prompts (run_id TEXT PRIMARY KEY, prompt TEXT NOT NULL)",
+    _fill_from_requests,
+    _fill_models_tried,
+    # In format 1, changed data was the only cause of a branch.
+    f"UPDATE runs SET stale = '{SUPERSEDED}' WHERE run_id IN (SELECT origin FROM runs WHERE line <> run_id)",
+    "CREATE INDEX batch_rows ON runs (batch, created_at, run_id) WHERE batch IS NOT NULL",
+    """CREATE INDEX first_outputs ON records (name, first_output, kind, inherited)
+        WHERE kind = 'attempt' AND inherited = 0 AND first_output IS NOT NULL""",
     "CREATE INDEX runs_by_prompt ON runs (prompt_key, wrote)",
     "CREATE INDEX writers_by_line ON runs (line) WHERE wrote = 1",
     # Which notebook cells have asked for a run that can write. `writes.py` explains the columns.

@@ -21,7 +21,18 @@ from msgspec.structs import astuple
 from nbfallback import clock
 from nbfallback.errors import JournalError, UsageError
 from nbfallback.store.driver import Connection, DeadlockError, Driver, Owner
-from nbfallback.store.records import Columns, Header, Progress, Record, columns_of, decode_entry, encode_entry
+from nbfallback.store.records import (
+    PROMPT_PREVIEW,
+    SUPERSEDED,
+    Columns,
+    Header,
+    Progress,
+    Record,
+    RequestEntry,
+    columns_of,
+    decode_entry,
+    encode_entry,
+)
 from nbfallback.store.sqlite import FileDriver, MemoryDriver
 
 T = TypeVar("T")
@@ -156,6 +167,8 @@ class StoredRun(NamedTuple):
     progress: Progress
     claim: ClaimState
     records: list[Record]
+    stale: str | None
+    """Why it was out of date when its `read` tools were last run again, if it was."""
 
 
 class HeldClaim(NamedTuple):
@@ -241,7 +254,8 @@ def read_run(db: Connection, run_id: str) -> StoredRun | None:
     if not claims:
         return None
     header = Header(*_select(db, Header.__struct_fields__, run_id)[0])
-    progress = Progress(*_select(db, Progress.__struct_fields__, run_id)[0])
+    stale, *summary = _select(db, ("stale", *Progress.__struct_fields__), run_id)[0]
+    progress = Progress(*summary)
     rows = db.query("SELECT seq, key, at, inherited, body FROM records WHERE run_id = ?", (run_id,))
     rows.sort(key=itemgetter(0))
     try:
@@ -250,7 +264,7 @@ def read_run(db: Connection, run_id: str) -> StoredRun | None:
         raise _damaged(run_id, f"a record can't be read ({error})") from error
     if len(records) != progress.seq:
         raise _damaged(run_id, f"it has {len(records)} of its {progress.seq} records")
-    return StoredRun(header, progress, claims[0], records)
+    return StoredRun(header, progress, claims[0], records, stale)
 
 
 def _damaged(run_id: str, how: str) -> JournalError:
@@ -276,7 +290,18 @@ def insert_records(db: Connection, run_id: str, records: Iterable[Record]) -> No
     for record in records:
         body = encode_entry(record.entry).decode()
         rows.append((run_id, record.seq, record.key, record.at, int(record.inherited), body, *columns_of(record.entry)))
+        if isinstance(record.entry, RequestEntry) and len(prompt := record.entry.prompt.text) > PROMPT_PREVIEW:
+            db.execute("INSERT INTO long_prompts VALUES (?, ?)", (run_id, prompt))
     db.execute_many(_INSERT_RECORD, rows)
+
+
+def mark_stale(db: Connection, line: str, found: str, why: str | None) -> None:
+    """Keep what a recheck showed: whether the run that it found is out of date, and that the line's others are."""
+    db.execute(
+        "UPDATE runs SET stale = ? WHERE (run_id = ? OR (line = ? AND line <> run_id)) AND run_id <> ?",
+        (SUPERSEDED, line, line, found),
+    )
+    db.execute("UPDATE runs SET stale = ? WHERE run_id = ?", (why, found))
 
 
 def locate(where: str | os.PathLike[str]) -> str:
