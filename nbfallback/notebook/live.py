@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from nbfallback import events
 from nbfallback.messages import Attempt
+from nbfallback.notebook.streaming_text import StreamingText
 from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, button, close, column, html, styled_column
-from nbfallback.render.markdown import markdown, settled_length
 from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import RUNNING, SIMULATED, STATUSES, Bar, CallView, Timeline, call_view, timeline
 from nbfallback.runner.state import Step
@@ -275,7 +275,7 @@ class _LiveCard:
         self._call_widgets: dict[tuple[int, int], tuple[CallView, Widget]] = {}
         self._reasoning_fold = html(classes="fold")
         self._reasoning = html(classes="folded")
-        self._text = _StreamingText(as_markdown)
+        self._text = StreamingText(as_markdown)
         self._foot = html()
         self._log = html(classes="folded")
         children = [
@@ -327,44 +327,3 @@ class _LiveCard:
 
     def close(self) -> None:
         close(self.root)
-
-
-class _StreamingText:
-    """Text that grows. A block that is complete is sent once, and only the tail is sent again."""
-
-    LONGEST_TAIL = 2000
-    MOST_BLOCKS = 100
-
-    def __init__(self, as_markdown: bool) -> None:
-        self._as_markdown = as_markdown
-        self._pieces: list[str] | None = None
-        self._taken = 0
-        self._tail = ""
-        self.root = column(html(), classes="text")
-
-    def draw(self, pieces: list[str]) -> None:
-        blocks, dropped = list(self.root.children), []
-        if pieces is not self._pieces:
-            self._pieces, self._taken, self._tail = pieces, 0, ""
-            blocks, dropped = blocks[-1:], blocks[:-1]
-        elif len(pieces) == self._taken:
-            return
-        fresh = pieces[self._taken :]
-        self._taken += len(fresh)
-        self._tail += "".join(fresh)
-        if len(self._tail) > self.LONGEST_TAIL:
-            length, open_fence = settled_length(self._tail)
-            # The tail's widget becomes the block, so that no text is ever on the page twice or not at all.
-            settled, self._tail = self._tail[:length], open_fence + self._tail[length:]
-            blocks.append(html(self._render(self._tail)))
-            blocks[-2].value = self._render(settled)
-        else:
-            blocks[-1].value = self._render(self._tail)
-        self.root.children = blocks[-self.MOST_BLOCKS :]
-        for block in dropped + blocks[: -self.MOST_BLOCKS]:
-            close(block)
-
-    def _render(self, text: str) -> str:
-        if not text:
-            return ""
-        return str(markdown(text) if self._as_markdown else macros(CARD).verbatim(text))

@@ -10,7 +10,8 @@ from nbfallback.errors import RunPausedError
 from nbfallback.notebook.display import DecisionButtons
 from nbfallback.notebook.inspector import views
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
-from nbfallback.notebook.widgets import Panel, Refresh, Widget, button, close, column, html, make, row, set_visible
+from nbfallback.notebook.panel import Panel
+from nbfallback.notebook.widgets import Refresh, Widget, button, close, column, html, make, row, set_visible
 from nbfallback.render import Bundle
 from nbfallback.render.style import AMBER, BLUE
 from nbfallback.render.templates import CARD, PANEL, macros

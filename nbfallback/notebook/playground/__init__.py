@@ -13,10 +13,11 @@ from IPython.display import display
 
 from nbfallback.flags import HELP, Flag, Parser, require_variable_name
 from nbfallback.notebook.inspector.views import record_table
+from nbfallback.notebook.panel import Panel
 from nbfallback.notebook.playground.controller import PACE, Controller
 from nbfallback.notebook.playground.log import HEALTH, LESSONS
 from nbfallback.notebook.playground.worker import CANDIDATES, DEADLINE, PROMPT
-from nbfallback.notebook.widgets import Panel, Refresh, Widget, button, column, html, make, row, shows_widgets
+from nbfallback.notebook.widgets import Refresh, Widget, button, column, html, make, row, shows_widgets
 from nbfallback.render import Bundle
 from nbfallback.render.templates import macros
 from nbfallback.text import plural
