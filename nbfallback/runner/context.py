@@ -46,6 +46,9 @@ class Gate:
     async def before_tools(self) -> None:
         pass
 
+    async def before_write(self) -> None:
+        """Just before a call with effects records its intent."""
+
     async def wait_to_retry(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
@@ -124,6 +127,12 @@ class RunContext:
     def emit(self, event: Event) -> None:
         for observer in self.observers:
             observer(event)
+
+    async def before_write(self) -> None:
+        """Whoever can stop the calling run can also stop the writes of the runs that its tools start."""
+        await self.gate.before_write()
+        if self.caller:
+            await self.caller.context.before_write()
 
     async def run_sync(self, work: Callable[[], Any]) -> Any:
         return await (self.calling_thread.run(work) if self.calling_thread else in_worker_thread(work))

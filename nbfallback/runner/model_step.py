@@ -159,7 +159,7 @@ class ModelStep:
         labels, winner = self._config.chain.labels, self._state.pinned
         return RunMismatchError(
             f"Run {self._recorder.id!r} is pinned to {winner}, which is not among its models ({', '.join(labels)}). "
-            f"Choose with `run.repin({winner!r})` or `run.repin({labels[0]!r})`."
+            f"Choose with the run's `repin({winner!r})` or `repin({labels[0]!r})`."
         )
 
     def _explain(self, error: ModelError) -> None:
@@ -169,5 +169,5 @@ class ModelStep:
         elif self._state.pin and is_retryable(error):
             error.advice = (
                 f"The run is pinned to {self._state.pin.model}. Run it again later to continue, "
-                "or move it to another model with `run.repin(spec)`."
+                "or move it to another model with its `repin` method."
             )

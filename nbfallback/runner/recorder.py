@@ -174,6 +174,8 @@ class RunRecorder:
         records_are_lost = isinstance(error, JournalError | RunBusyError)
         if action in ("finish", "pause") and not records_are_lost:
             return "done" if action == "finish" else "paused"
+        if error is None and self.state.waiting:  # Some calls have their answer, and others still wait for one.
+            return "paused"
         return "failed" if isinstance(error, Exception) else "interrupted"
 
     def _unsaved(self, status: Status = "running") -> Change:

@@ -117,7 +117,7 @@ class RunView(Answer):
             complaint = output.complaint(text) if output else error
             why = EARLY_ENDINGS.get(self.finish_reason or "", f"It no longer fits: {complaint}.")
             failure = ModelError(why, kind="invalid_output", model=self.model, partial_text=text)
-            failure.advice = "`run.text` has the answer as it is, and another `sample` asks afresh."
+            failure.advice = "The run's `text` has the answer as it is, and another `sample` asks afresh."
             raise failure from error
 
     @property

@@ -17,6 +17,7 @@ import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError, UsageError
 from nbfallback.events import Delta, ModelEvent, TextDelta
+from nbfallback.fallback.policy import is_retryable
 from nbfallback.messages import Json, Request, Value, as_request
 from nbfallback.providers.failures import kind_of_status
 from nbfallback.providers.model import Model, ModelStream, Reply, WrapperModel
@@ -224,7 +225,7 @@ class InjectedModel(WrapperModel):
         error = self.fault.error(
             "Injected fault", model=self.spec, partial_text=text_of(sent), cost=cost, injected=True
         )
-        error.advice = "Remove the injected fault, or add a fallback model."
+        error.advice = f"Remove the injected fault{', or add a fallback model' if is_retryable(error) else ''}."
         raise error
 
 
