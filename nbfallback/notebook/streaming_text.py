@@ -1,44 +1,47 @@
-"""An answer while it arrives."""
+"""An answer while it arrives. A block that is complete is sent once, and only the tail is sent again."""
 
-from nbfallback.notebook.widgets import close, column, html
-from nbfallback.render.markdown import markdown, settled_length
+from nbfallback.notebook.styles import style_sheet
+from nbfallback.notebook.widgets import Widget, close, column, html, make
+from nbfallback.render.markdown import markdown, split_settled
 from nbfallback.render.templates import CARD, macros
+
+LONGEST_TAIL = 2000
+MOST_BLOCKS = 200
 
 
 class StreamingText:
-    """Text that grows. A block that is complete is sent once, and only the tail is sent again."""
-
-    LONGEST_TAIL = 2000
-    MOST_BLOCKS = 100
-
     def __init__(self, as_markdown: bool) -> None:
         self._as_markdown = as_markdown
         self._pieces: list[str] | None = None
         self._taken = 0
         self._tail = ""
-        self.root = column(html(), classes="text")
+        self._blocks = column(self._new_block(""), classes="text")
+        self.root = column(html(style_sheet("streaming_text.css"), "off"), self._blocks)
 
     def draw(self, pieces: list[str]) -> None:
-        blocks, dropped = list(self.root.children), []
+        """`pieces` is the same list for as long as the text only grows."""
+        blocks, dropped = list(self._blocks.children), []
         if pieces is not self._pieces:
             self._pieces, self._taken, self._tail = pieces, 0, ""
             blocks, dropped = blocks[-1:], blocks[:-1]
+            blocks[0].remove_class("nbf-continues")
         elif len(pieces) == self._taken:
             return
         fresh = pieces[self._taken :]
         self._taken += len(fresh)
         self._tail += "".join(fresh)
-        if len(self._tail) > self.LONGEST_TAIL:
-            length, open_fence = settled_length(self._tail)
+        shown, last = self._tail, blocks[-1]
+        if len(self._tail) > LONGEST_TAIL and (split := split_settled(self._tail)).settled:
             # The tail's widget becomes the block, so that no text is ever on the page twice or not at all.
-            settled, self._tail = self._tail[:length], open_fence + self._tail[length:]
-            blocks.append(html(self._render(self._tail)))
-            blocks[-2].value = self._render(settled)
-        else:
-            blocks[-1].value = self._render(self._tail)
-        self.root.children = blocks[-self.MOST_BLOCKS :]
-        for block in dropped + blocks[: -self.MOST_BLOCKS]:
+            shown, self._tail = split.settled, split.rest
+            blocks.append(self._new_block(split.rest, "continues" if split.continues_block else ""))
+        last.value = self._render(shown)
+        self._blocks.children = blocks[-MOST_BLOCKS:]
+        for block in dropped + blocks[:-MOST_BLOCKS]:
             close(block)
+
+    def _new_block(self, text: str, classes: str = "") -> Widget:
+        return make("HTMLMath" if self._as_markdown else "HTML", f"html {classes}", value=self._render(text))
 
     def _render(self, text: str) -> str:
         if not text:

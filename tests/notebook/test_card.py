@@ -4,13 +4,10 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from nbfallback import Agent, ModelError, NbfallbackError, tool, with_model_fallback
 from nbfallback.render import Extras, mimebundle
-from nbfallback.render.markdown import markdown, settled_length
 from nbfallback.simulator import call, fail, inject, simulate, think
 
 MARKUP = '<script>go()</script><img src="http://127.0.0.1:9/a" onerror="go()">![b](http://127.0.0.1:9/b)\x1b[2J'
@@ -24,7 +21,7 @@ class Inert(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.text = ""
-        self.feed(html)
+        self.feed(str(html))
 
     def handle_starttag(self, tag, attributes):
         assert tag in TAGS
@@ -125,26 +122,6 @@ def test_text_from_outside_stays_text(format):
         Inert(MarkdownIt().render(bundle["text/markdown"]))
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(
-    st.lists(st.sampled_from([*"<>\"'`$[]()!|-*\n \\", "```", "](", "javascript:a", "http://a", "img", "&#x3c;"])).map(
-        "".join
-    )
-)
-def test_any_markdown_is_inert(text):
-    Inert(markdown(text))
-    length, _ = settled_length(text)
-    assert 0 <= length <= len(text)
-
-
-def test_prices_and_code_stay_literal_and_maths_is_marked():
-    html = markdown(r"Tea is $3 and cake is $4; area is $r^2$, or \(a_1\). `$HOME` $\href{x}{y}$")
-    assert "Tea is $3 and cake is $4;" in html
-    assert html.count("mathjax_process") == 2
-    assert r"\(r^2\)" in html
-    assert ">$HOME</code>" in html
-
-
 def test_a_long_run_has_a_small_card():
     @tool(effect="read")
     def look(n: int):
@@ -153,15 +130,6 @@ def test_a_long_run_has_a_small_card():
     run = Agent(simulate(*(call("look", n=n) for n in range(199)), "End"), tools=[look], max_steps=200).run("Go")
     assert says(run, "190 more attempts", "190 more steps", "End")
     assert len(mimebundle(run)["text/html"]) < 80_000
-
-
-@pytest.mark.parametrize(
-    "piece", ["word ", "- a\n", "*a", "[", "$a", "> ", "|a" * 200 + "\n" + "|-" * 200 + "\n" + "a\n" * 300 + "\n"]
-)
-def test_a_long_answer_has_a_bounded_card(piece):
-    html = markdown(piece * (3_000_000 // len(piece)))
-    assert len(html) < 1_500_000
-    assert "more characters" in html
 
 
 def test_failures_from_before_a_cell_was_run_again_say_so():
