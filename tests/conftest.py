@@ -11,7 +11,13 @@ from tests.support.postgres import postgres, postgres_url  # noqa: F401
 # A shell's background job ignores interrupts, and so would each process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION")
+SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_ENDPOINT", "_API_VERSION", "_API_BASE")
+PREFIXES = ("NBFALLBACK_", "AWS_", "AZURE_", "GOOGLE_", "VERTEX", "CLOUD_ML_", "CLOUDSDK_", "OLLAMA_", "HF_TOKEN")
+
+# The clouds' auth packages would otherwise ask this machine's metadata service. Google's reads this once, on import.
+os.environ["NO_GCE_CHECK"] = "true"
+NO_METADATA = {"AWS_EC2_METADATA_DISABLED": "true", "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential"}
+CLOUD_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG")
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +25,10 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and none sees a real key, endpoint or journal."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.endswith(SETTINGS) or name.startswith("NBFALLBACK_"):
+        if name.endswith(SETTINGS) or name.startswith(PREFIXES):
             monkeypatch.delenv(name)
+    for name, value in (NO_METADATA | {name: str(tmp_path / name) for name in CLOUD_FILES}).items():
+        monkeypatch.setenv(name, value)
     yield
     clock.advance(time.time() - clock.wall())  # A test that moved the clock must not set it apart from its workers'.
 

@@ -32,6 +32,12 @@ _STATUS_KINDS: dict[int, ErrorKind] = {
     504: "timeout",
     529: "overloaded",
 }
+_KINDS_OF_AWS_ERRORS: dict[str, ErrorKind] = {
+    "ModelErrorException": "server",
+    "ModelStreamErrorException": "server",
+    "ServiceQuotaExceededException": "rate_limit",
+}
+"""Outages to which Bedrock gives the status of a bad request."""
 _TEMPORARY = {"rate_limit", "overloaded", "server", "timeout"}
 
 # Specific kinds come first: `invalid_request_error` accompanies most of the others.
@@ -51,8 +57,8 @@ _KINDS_BY_CODE: dict[ErrorKind, str] = {
 }
 _KINDS_BY_MESSAGE: dict[ErrorKind, str] = {
     "quota": r"credit balance|api usage limits|prepayment credits",
-    "context_overflow": r"prompt (is )?too long|maximum context length|input token count.{0,40}exceeds"
-    r"|reduce the length|exceeds? (the )?(available )?context (window|size|limit)",
+    "context_overflow": r"(prompt|input) (is )?too long|maximum context length|input token count.{0,40}exceeds"
+    r"|reduce the length|exceeds? (the )?(available )?context (window|size|limit|length)",
 }
 """Failures for which some providers have no code of their own."""
 _LAST_RESORT: dict[ErrorKind, str] = {
@@ -86,7 +92,10 @@ def failure_of_reply(status: int, headers: Mapping[str, str], body: bytes) -> Mo
     if 300 <= status < 400:
         message = "The server redirects. That is not followed, as it would pass the key on. Use the final URL."
         return ModelError(message, kind="not_found", http_status=status)
-    return _failure(body, status, _wait_in_headers(headers))
+    failure = _failure(body, status, _wait_in_headers(headers))
+    if kind := _KINDS_OF_AWS_ERRORS.get(headers.get("x-amzn-errortype", "").partition(":")[0]):
+        return ModelError(failure.message, kind=kind, http_status=status, retry_after=failure.retry_after)
+    return failure
 
 
 def failure_in_stream(body: bytes) -> ModelError:
@@ -181,7 +190,7 @@ def _error_object(body: bytes) -> Json:
 
 
 def _message(error: Json) -> str:
-    own = next((error[key] for key in ("message", "error", "detail") if error.get(key)), None)
+    own = next((error[key] for key in ("message", "Message", "error", "detail") if error.get(key)), None)
     upstream = _as_dict(error.get("metadata")).get("raw")  # OpenRouter's own message says next to nothing
     parts = [part if isinstance(part, str) else json.dumps(part) for part in (own, upstream) if part]
     return ": ".join(parts).strip()[:MAX_ERROR_BODY] or "It gave no reason."

@@ -29,6 +29,8 @@ from nbfallback.providers.limits import report_headers
 
 MAX_IDLE_CONNECTIONS = 128
 KEEP_ALIVE_SECONDS = 30
+CONNECT_SECONDS = 5.0
+"""For reaching a host, and again for the TLS handshake. A firewall that drops packets gives no other sign."""
 
 _HEADERS = {
     "content-type": "application/json",
@@ -38,6 +40,19 @@ _HEADERS = {
 }
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _BROKEN = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_CONNECTION_ERRORS: dict[type, str] = {
+    ConnectionRefusedError: "Connection refused",
+    ConnectionResetError: "Connection reset by peer",
+    ConnectionAbortedError: "Connection aborted",
+    BrokenPipeError: "Broken pipe",
+}
+"""By class, since asyncio's own messages leave the cause out, and `os.strerror` does not know Windows' numbers."""
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+)
+"""Where Debian, Red Hat and SUSE keep their authorities. The OpenSSL that comes with conda does not look there."""
 _thread_state = threading.local()
 
 
@@ -67,9 +82,21 @@ class _Route(NamedTuple):
 @cache
 def _ssl_context(scheme: str, cert_file: str | None, cert_dir: str | None) -> ssl.SSLContext:
     """Cached, as loading certificates takes 20 ms. httpx reads the two settings itself: they only key the cache."""
-    if scheme == "https":
+    if scheme != "https":
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx wants a context even for plain HTTP, but never uses it
+    if cert_file or cert_dir:
         return httpx.create_ssl_context()
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx wants a context even for plain HTTP, but never uses it
+    if sys.platform in ("win32", "darwin"):
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # Elsewhere the store is a file, which truststore would load again for every connection.
+    context = httpx.create_ssl_context()  # certifi's authorities, for a container that has none
+    context.load_default_certs()
+    for bundle in _SYSTEM_BUNDLES:
+        with suppress(OSError):
+            context.load_verify_locations(bundle)
+    return context
 
 
 class _IdleConnection(Value, frozen=True):
@@ -140,7 +167,7 @@ class HttpStream:
             target,
             headers={**_HEADERS, **headers},
             content=body,
-            extensions={"timeout": {"read": read_timeout}},
+            extensions={"timeout": {"connect": CONNECT_SECONDS, "read": read_timeout}},
         )
         self._transport: httpx.AsyncHTTPTransport | None = None
         self._body: httpx.AsyncByteStream | None = None
@@ -194,6 +221,9 @@ class HttpStream:
             await self._pool.keep(self._route, self._transport)
         elif self._transport is not None:
             await _close(self._transport)
+        if isinstance(error, httpx.ConnectTimeout):
+            message = f"The connection to {self._route!r} failed: no answer came within {CONNECT_SECONDS:g} s."
+            raise ModelError(message, kind="network")
         if isinstance(error, httpx.TimeoutException):
             raise TimeoutError
         if isinstance(error, httpx.TransportError | ssl.SSLError | UnicodeError):
@@ -207,8 +237,8 @@ def _reason(error: BaseException, callers_error: BaseException | None) -> str:
     reason = "it was closed"
     cause: BaseException | None = error
     while cause is not None and cause is not callers_error:
-        if isinstance(cause, ConnectionError) and cause.errno:
-            reason = os.strerror(cause.errno)
+        if type(cause) in _CONNECTION_ERRORS:
+            reason = _CONNECTION_ERRORS[type(cause)]
         elif str(cause):
             reason = str(cause)
         cause = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__

@@ -4,16 +4,21 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from urllib.parse import quote, quote_plus
 
 from nbfallback.errors import UsageError
+from nbfallback.providers import environment
+from nbfallback.providers.environment import Variable
 from nbfallback.providers.presets import PRESETS
 
 _held: dict[str, str] = {}
 _watched_names = {name for preset in PRESETS.values() for name in preset.key_names}
 _watched_keys: set[str] = set()
+_recent_tokens: deque[str] = deque(maxlen=256)
+"""What functions and clouds have issued. Tokens expire, so a process that runs for months need not keep them all."""
 _SHORTEST_KEY = 12
 """Anything shorter is a placeholder, such as `ollama`, that a text may hold by chance."""
 _SECRET_NAME = re.compile(
@@ -39,17 +44,10 @@ def hold(name: str, key: str | None) -> None:
         _held[name] = key
 
 
-def find(names: Iterable[str]) -> tuple[str, str] | None:
-    """The first of these variables that has a value, and that value, trimmed."""
-    for name in names:
-        if key := trim(_held.get(name) or os.environ.get(name, "")):
-            return name, key
-    return None
-
-
-def trim(key: str) -> str:
-    """Drop what a file or the clipboard leaves around a key."""
-    return key.strip(" \t\r\n\ufeff\u200b\xa0")
+def find(names: Sequence[str]) -> Variable | None:
+    """The key that is held or set under one of these names."""
+    held = (Variable(name, _held[name]) for name in names if name in _held)
+    return next(held, None) or environment.find(names)
 
 
 def is_sendable(key: str) -> bool:
@@ -74,6 +72,15 @@ def watch(names: Iterable[str], key: str | None) -> None:
     _watched_keys.update([key] if key else [])
 
 
+def watch_token(token: str | None) -> None:
+    if token and token not in _recent_tokens:
+        _recent_tokens.append(token)
+
+
+def recent_tokens() -> list[str]:
+    return list(_recent_tokens)
+
+
 @lru_cache(maxsize=10_000)
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _SECRET_SETTING.search(name)) and not _ABOUT_A_SECRET.search(name)
@@ -90,8 +97,8 @@ def _may_name_a_secret(name: object) -> bool:
     return isinstance(name, str) and (is_secret_name(name) or _MAYBE_SECRET_SETTING.search(name) is not None)
 
 
-def _is_secret(name: str, value: object) -> bool:
-    if not isinstance(value, str) or os.path.isabs(value):
+def _is_secret(name: str, value: str) -> bool:
+    if os.path.isabs(value):
         return False
     if not is_secret_name(name):
         return looks_random(value)
@@ -100,15 +107,20 @@ def _is_secret(name: str, value: object) -> bool:
 
 
 def known_secrets() -> Iterator[tuple[str, str]]:
-    """The name and value of each model's key, and of each secret-named variable in the environment or notebook."""
-    named = [found for name in list(_watched_names) if (found := find([name]))]
-    given = [("a model's api_key", key) for key in list(_watched_keys)]
-    yield from ((name, key) for name, key in named + given if len(key) >= _SHORTEST_KEY)
-    for variables in (os.environ, getattr(sys.modules.get("__main__"), "__dict__", {})):
+    """The name and value of each model's key, and of each secret-named variable that this process can see."""
+    in_file = environment.dotenv()
+    models_keys = [("a model's api_key", key) for key in [*_watched_keys, *_recent_tokens]]
+    for variables in (_held, os.environ, in_file):
+        names = _watched_names.intersection(list(variables))
+        models_keys += [(name, environment.unquoted(variables.get(name, ""))) for name in names]
+    yield from ((name, key) for name, key in models_keys if len(key) >= _SHORTEST_KEY)
+    notebook = getattr(sys.modules.get("__main__"), "__dict__", {})
+    for variables in (os.environ, in_file, notebook):
         for name in filter(_may_name_a_secret, list(variables)):
             value = variables.get(name)
-            if _is_secret(name, value):
-                yield name, trim(str(value))
+            if isinstance(value, str):
+                forms = {environment.trim(value), environment.unquoted(value)}
+                yield from ((name, form) for form in forms if _is_secret(name, form))
 
 
 def redact_known(text: str) -> str:

@@ -6,16 +6,18 @@
   unnamed run's id, so it holds no key and no timeout.
 - `check_ready()`: raises if a request can't be made, as with a missing key.
 - `check_request(request)`: raises a `UsageError` if it can't take this request, as with a PDF for a text model.
+- `with_settings(settings)`: a copy of it with these settings on top of its own.
 - `stated_limits`: the `StatedLimits` to which its requests are paced.
 - `price(usage)`: US dollars, or None where the price is unknown.
 - `simulated`: true if its answers are made up.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, Self, runtime_checkable
+from copy import copy
+from typing import Any, Protocol, Self, runtime_checkable
 
-from nbfallback.errors import ModelError
+from nbfallback.errors import ModelError, UsageError
 from nbfallback.events import ModelEvent
 from nbfallback.messages import Json, Request, Response, Usage
 from nbfallback.providers.limits import StatedLimits
@@ -103,6 +105,11 @@ class WrapperModel:
     def check_request(self, request: Request) -> None:
         check_request(self.wrapped, request)
 
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        changed = copy(self)
+        changed.wrapped = with_settings(self.wrapped, settings)
+        return changed
+
     @property
     def stated_limits(self) -> StatedLimits:
         return stated_limits_of(self.wrapped)
@@ -126,6 +133,14 @@ def check_ready(model: Model) -> None:
 def check_request(model: Model, request: Request) -> None:
     if check := getattr(model, "check_request", None):
         check(request)
+
+
+def with_settings(model: Model, settings: Mapping[str, Any]) -> Model:
+    change = getattr(model, "with_settings", None)
+    if change is None:
+        raise UsageError(f"{model.spec} takes no settings. Give them to the model when you make it.")
+    changed: Model = change(settings)
+    return changed
 
 
 def stated_limits_of(model: Model) -> StatedLimits:

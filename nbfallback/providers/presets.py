@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from nbfallback.messages import Value
 
 Protocol = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
+AWS_REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"
+GOOGLE_LOCATION = r"global|us|eu|[a-z]+-[a-z]+\d+"
 
 
 class Dialect(Value, frozen=True):
@@ -29,10 +31,11 @@ class Dialect(Value, frozen=True):
 class Preset(Value, frozen=True):
     protocol: Protocol
     base_url: str | None
+    """A cloud's has fields in braces, which are filled in for each request."""
     key_names: tuple[str, ...] = ()
     """Environment variables that may hold the key. The first that is set wins."""
-    base_url_name: str | None = None
-    """The environment variable that replaces `base_url`."""
+    base_url_names: tuple[str, ...] = ()
+    """Environment variables that replace `base_url`."""
     api_path: str = ""
     """Added to a base URL that names no API version, since users give both forms."""
     key_header: str = "authorization"
@@ -41,10 +44,13 @@ class Preset(Value, frozen=True):
     price_list: str | None = None
     """The provider's id in genai-prices."""
     dialect: Dialect = Dialect()
-    protocol_elsewhere: Protocol | None = None
-    """The protocol to use when the base URL is not the vendor's own."""
     hosted_url: str | None = None
     """The paid service of a provider that is otherwise local."""
+    former_url: str | None = None
+    """Where older versions of a local server listen."""
+    own_hosts: str | None = None
+    """A pattern of the hosts of a cloud, which has one for each region or customer."""
+    is_built_in: bool = True
 
 
 _OPENAI_DIALECT = Dialect(limit_field="max_completion_tokens", schema="always")
@@ -52,21 +58,21 @@ _OPENAI = Preset(
     "openai-responses",
     "https://api.openai.com/v1",
     ("OPENAI_API_KEY",),
-    "OPENAI_BASE_URL",
+    ("OPENAI_BASE_URL",),
     price_list="openai",
     dialect=_OPENAI_DIALECT,
 )
 
 
 PRESETS: dict[str, Preset] = {
-    "openai": replace(_OPENAI, protocol_elsewhere="openai-chat"),
+    "openai": _OPENAI,
     "openai-chat": replace(_OPENAI, protocol="openai-chat"),
     "openai-responses": _OPENAI,
     "anthropic": Preset(
         "anthropic",
         "https://api.anthropic.com",
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-        "ANTHROPIC_BASE_URL",
+        ("ANTHROPIC_BASE_URL",),
         api_path="/v1",
         key_header="x-api-key",
         price_list="anthropic",
@@ -75,7 +81,7 @@ PRESETS: dict[str, Preset] = {
         "gemini",
         "https://generativelanguage.googleapis.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
-        "GOOGLE_GEMINI_BASE_URL",
+        ("GOOGLE_GEMINI_BASE_URL",),
         api_path="/v1beta",  # the `-latest` aliases exist only here
         key_header="x-goog-api-key",
         price_list="google",
@@ -91,18 +97,34 @@ PRESETS: dict[str, Preset] = {
     "azure": Preset(
         "openai-chat",
         None,
-        ("AZURE_OPENAI_API_KEY",),
-        "AZURE_OPENAI_ENDPOINT",
+        ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_AD_TOKEN"),
+        ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
         api_path="/openai/v1",
         key_header="api-key",
         price_list="azure",
+        own_hosts=r"[\w-]+\.((openai|cognitiveservices|services\.ai)\.azure|api\.cognitive\.microsoft)\.com",
         dialect=_OPENAI_DIALECT,
+    ),
+    "bedrock": Preset(
+        "anthropic",
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_BEDROCK_RUNTIME_ENDPOINT", "ANTHROPIC_BEDROCK_BASE_URL"),
+        price_list="aws",
+        own_hosts=rf"bedrock-runtime(-fips)?\.{AWS_REGION}\.amazonaws\.com",
+    ),
+    "vertex": Preset(
+        "gemini",
+        "https://{host}",
+        base_url_names=("GOOGLE_VERTEX_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL"),
+        price_list="google",
+        own_hosts=r"([a-z0-9-]+-)?aiplatform(\.(us|eu)\.rep)?\.googleapis\.com",
     ),
     "groq": Preset(
         "openai-chat",
         "https://api.groq.com",
         ("GROQ_API_KEY",),
-        "GROQ_BASE_URL",
+        ("GROQ_BASE_URL",),
         api_path="/openai/v1",
         price_list="groq",
         dialect=Dialect(schema="never"),  # only a few of its models take one
@@ -121,20 +143,84 @@ PRESETS: dict[str, Preset] = {
         price_list="deepseek",
         dialect=Dialect(schema="json_mode", needs_reasoning=True),
     ),
+    "xai": Preset("openai-chat", "https://api.x.ai", ("XAI_API_KEY",), api_path="/v1", price_list="x-ai"),
+    "together": Preset(
+        "openai-chat",
+        "https://api.together.xyz",
+        ("TOGETHER_API_KEY", "TOGETHER_AI_API_KEY", "TOGETHERAI_API_KEY"),
+        api_path="/v1",
+        price_list="together",
+    ),
+    "fireworks": Preset(
+        "openai-chat",
+        "https://api.fireworks.ai",
+        ("FIREWORKS_API_KEY", "FIREWORKS_AI_API_KEY"),
+        api_path="/inference/v1",
+        price_list="fireworks",
+    ),
+    "cerebras": Preset(
+        "openai-chat", "https://api.cerebras.ai", ("CEREBRAS_API_KEY",), api_path="/v1", price_list="cerebras"
+    ),
+    "huggingface": Preset(
+        "openai-chat", "https://router.huggingface.co", ("HF_TOKEN", "HUGGINGFACE_API_KEY"), api_path="/v1"
+    ),
     "ollama": Preset(
         "openai-chat",
         "http://localhost:11434",
         ("OLLAMA_API_KEY",),
-        "OLLAMA_BASE_URL",
+        ("OLLAMA_BASE_URL", "OLLAMA_API_BASE", "OLLAMA_HOST"),
         api_path="/v1",
         local=True,
         hosted_url="https://ollama.com",
     ),
     "llamacpp": Preset(
-        "openai-chat", "http://127.0.0.1:9931", ("LLAMACPP_API_KEY",), "LLAMACPP_BASE_URL", "/v1", local=True
+        "openai-chat",
+        "http://127.0.0.1:9931",
+        ("LLAMACPP_API_KEY",),
+        ("LLAMACPP_BASE_URL",),
+        api_path="/v1",
+        local=True,
+        former_url="http://127.0.0.1:8080/v1",
     ),
-    "vllm": Preset("openai-chat", "http://localhost:8000", ("VLLM_API_KEY",), "VLLM_BASE_URL", "/v1", local=True),
+    "vllm": Preset(
+        "openai-chat",
+        "http://localhost:8000",
+        ("VLLM_API_KEY", "HOSTED_VLLM_API_KEY"),
+        ("VLLM_BASE_URL", "HOSTED_VLLM_API_BASE"),
+        api_path="/v1",
+        local=True,
+    ),
+    "lmstudio": Preset(
+        "openai-chat",
+        "http://localhost:1234",
+        ("LMSTUDIO_API_KEY", "LM_STUDIO_API_KEY"),
+        ("LMSTUDIO_BASE_URL", "LM_STUDIO_API_BASE"),
+        api_path="/v1",
+        local=True,
+    ),
 }
+
+ALIASES = {
+    "gemini": "google",
+    "google-gla": "google",
+    "vertex_ai": "vertex",
+    "vertex_ai_beta": "vertex",
+    "google-vertex": "vertex",
+    "google-cloud": "vertex",
+    "azure_ai": "azure",
+    "azure-chat-openai": "azure",
+    "anthropic-chat": "anthropic",
+    "bedrock-chat": "bedrock",
+    "mistralai": "mistral",
+    "together_ai": "together",
+    "togetherai": "together",
+    "fireworks_ai": "fireworks",
+    "huggingface_hub": "huggingface",
+    "ollama_chat": "ollama",
+    "hosted_vllm": "vllm",
+    "lm_studio": "lmstudio",
+}
+"""What LiteLLM, `%%ai` and pydantic-ai call these providers."""
 
 MODEL_FAMILIES = {
     "openai": ("gpt", "o1", "o3", "o4"),
@@ -142,6 +228,7 @@ MODEL_FAMILIES = {
     "google": ("gemini",),
     "mistral": ("mistral", "ministral", "magistral", "codestral"),
     "deepseek": ("deepseek",),
+    "xai": ("grok",),
     "ollama": ("llama", "qwen", "gemma"),
 }
 """How the names of a provider's models start. This is used only for suggestions in error messages."""

@@ -5,17 +5,24 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from inspect import signature
-from typing import Any, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from nbfallback.errors import UsageError, require_number
 from nbfallback.messages import Json, Value
-from nbfallback.providers import keys
+from nbfallback.providers import environment, keys
+from nbfallback.providers.endpoint import Endpoint
 from nbfallback.providers.limits import StatedLimits
 from nbfallback.providers.model import Model
-from nbfallback.providers.presets import MODEL_FAMILIES, PRESETS, Preset, Protocol
+from nbfallback.providers.presets import ALIASES, MODEL_FAMILIES, PRESETS, Preset, Protocol
 from nbfallback.text import did_you_mean
 
+if TYPE_CHECKING:
+    from nbfallback.providers.auth import ApiKey
+
 Factory = Callable[..., Model]
+FIRST_OUTPUT_SECONDS = 120
+LOCAL_FIRST_OUTPUT_SECONDS = 600
+"""A local server may first load the model from disk, and Ollama gives up a load when its client does."""
 
 
 def _simulated_model(name: str, *, base_url: Any, api_key: Any, api_key_name: Any, headers: Any, **options: Any) -> Any:
@@ -28,6 +35,8 @@ def _simulated_model(name: str, *, base_url: Any, api_key: Any, api_key_name: An
 
 PROVIDERS: dict[str, Preset | Factory] = {**PRESETS, "sim": _simulated_model}
 _BUILT_IN = frozenset(PROVIDERS)
+_MAY_BE_REDEFINED = {"bedrock", "vertex", "xai", "together", "fireworks", "cerebras", "huggingface", "lmstudio"}
+"""Programs registered these for themselves before they were built in."""
 
 
 class ProviderInfo(Value, frozen=True):
@@ -41,12 +50,12 @@ def resolve_model(
     spec: str,
     *,
     base_url: str | None = None,
-    api_key: str | None = None,
+    api_key: "ApiKey | None" = None,
     api_key_name: str | None = None,
     headers: Mapping[str, str] | None = None,
     settings: Json | None = None,
     prices: Mapping[str, float] | None = None,
-    first_output_timeout: float = 120,
+    first_output_timeout: float | None = None,
     idle_timeout: float = 300,
     rpm: float | None = None,
     tpm: float | None = None,
@@ -55,35 +64,38 @@ def resolve_model(
 
     Args:
         base_url: Another endpoint. The provider's usual key is not sent there.
-        api_key: The key itself.
+        api_key: The key itself, or a function that returns it. A function is called for each request.
         api_key_name: The environment variable that holds the key.
         headers: More HTTP headers, for this model alone.
         settings: `max_tokens`, `temperature`, `top_p`, `stop`, `seed` and `reasoning_effort`, which are
             translated for each provider, and `extra_body`, which is merged into the request as it is.
         prices: US dollars a million tokens: `input`, `output`, and optionally `cache_read`, `cache_write`.
-        first_output_timeout: Seconds to wait for the first text, reasoning or tool call.
+        first_output_timeout: Seconds to wait for the first text, reasoning or tool call. The default is 120, or
+            600 for a local server.
         idle_timeout: Seconds to wait for more output after that.
         rpm: Requests a minute that your account allows. Runs in this process are spaced out to keep to it.
         tpm: The same for tokens a minute, input and output together.
     """
     provider_name, name = split_spec(spec)
-    timeouts = {"first_output_timeout": first_output_timeout, "idle_timeout": idle_timeout}
+    provider = PROVIDERS[provider_name]
+    if first_output_timeout is None:
+        is_local = isinstance(provider, Preset) and provider.local
+        first_output_timeout = LOCAL_FIRST_OUTPUT_SECONDS if is_local else FIRST_OUTPUT_SECONDS
+    timeouts: Json = {"first_output_timeout": first_output_timeout, "idle_timeout": idle_timeout}
     for option, seconds in timeouts.items():
         if not isinstance(seconds, int | float) or not seconds > 0:
             raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
     limits = {option: limit for option, limit in {"rpm": rpm, "tpm": tpm}.items() if limit is not None}
     for option, limit in limits.items():
         require_number(option, limit, 0.01)
-    provider = PROVIDERS[provider_name]
-    access: Json = {"base_url": base_url, "api_key": api_key, "api_key_name": api_key_name, "headers": headers}
+    options: Json = {"api_key": api_key, "api_key_name": api_key_name, "settings": settings, "prices": prices}
     model: Any
     if isinstance(provider, Preset):
-        from nbfallback.providers.remote import Endpoint, RemoteModel  # late: a simulated model starts faster so
+        from nbfallback.providers.remote import RemoteModel  # late: a simulated model starts faster so
 
-        endpoint = Endpoint(provider_name, provider, **access)
-        model = RemoteModel(name, endpoint, settings=settings, prices=prices, **timeouts)
+        model = RemoteModel(name, Endpoint(provider_name, provider, base_url, headers), **options, **timeouts)
     else:
-        model = provider(name, settings=settings, prices=prices, **access, **timeouts)
+        model = provider(name, base_url=base_url, headers=headers, **options, **timeouts)
     if limits:
         model.stated_limits = StatedLimits(**limits)
     return cast(Model, model)
@@ -112,14 +124,20 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 
 def is_provider(name: str) -> bool:
-    return name.strip().lower() in PROVIDERS
+    return _registered_name(name) in PROVIDERS
+
+
+def _registered_name(name: str) -> str:
+    """A provider that the user registered keeps its name, even if that is also an alias."""
+    name = name.strip().lower()
+    return name if name in PROVIDERS else ALIASES.get(name, name)
 
 
 def known_provider(name: str) -> str:
     """A provider's name as it is registered, or an error with the nearest one."""
     if is_provider(name):
-        return name.strip().lower()
-    hint = did_you_mean(name, PROVIDERS) or did_you_mean(_likely_provider(name) or "", PROVIDERS)
+        return _registered_name(name)
+    hint = did_you_mean(name, [*PROVIDERS, *ALIASES]) or did_you_mean(_likely_provider(name) or "", PROVIDERS)
     raise UsageError(f"There is no provider {name!r}.{hint} Providers: {', '.join(PROVIDERS)}.")
 
 
@@ -146,7 +164,7 @@ def register_provider(
     name = name.lower()
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name):
         raise UsageError(f"{name!r} can't name a provider. Use letters, digits, '_', '.' and '-'.")
-    if name in _BUILT_IN:
+    if name in _BUILT_IN - _MAY_BE_REDEFINED:
         raise UsageError(f"{name!r} is built in. Choose another name, or give resolve_model a base_url.")
     if (factory is None) == (base_url is None):
         raise UsageError("Give register_provider either a base_url or a function that makes a Model.")
@@ -156,9 +174,9 @@ def register_provider(
     check_protocol(protocol)
     usual = next(preset for preset in PRESETS.values() if preset.protocol == protocol)
     key_names = (keys.variable_name(api_key_name),) if api_key_name else ()
-    preset = Preset(protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header)
-    from nbfallback.providers.remote import Endpoint
-
+    preset = Preset(
+        protocol, base_url, key_names, api_path=usual.api_path, key_header=usual.key_header, is_built_in=False
+    )
     Endpoint(name, preset, base_url=base_url)  # refuses a bad URL now, not at first use
     PROVIDERS[name] = preset
 
@@ -199,7 +217,7 @@ def hold_key(provider: str, key: str | None) -> None:
     info = provider_info(provider)
     if not info.key_names:
         raise UsageError(f"{info.name} takes no key.")
-    key = None if key is None else keys.trim(key)
+    key = None if key is None else environment.unquoted(key)
     if key is not None and not keys.is_sendable(key):
         raise UsageError("That is not a key: it is empty, or holds a space or a character outside ASCII.")
     keys.hold(info.key_names[0], key)

@@ -1,191 +1,48 @@
-"""A model behind HTTP: where its requests go, with which key, and how long it waits for output.
+"""A model behind HTTP: its routes, its price, and how long it waits for output.
 
-A vendor's key from the environment goes only to that vendor's URL or to its own base-URL variable. The key is
-looked up for each request, so a model can be built, pickled and replayed without one.
-
-A request is never retried here. Every failure leaves as a new `ModelError` with no chained exception, since
-those may quote a key.
+A request that failed is not tried again here, except by another route if the server says that the first is wrong.
+Every failure leaves as a new `ModelError` with no chained exception, since those may quote a key.
 """
 
-import os
 import re
-from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import aclosing
+from copy import copy
 from importlib import import_module
 from time import monotonic
-from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
-from nbfallback.errors import ModelError, UsageError
+from nbfallback.errors import ModelError
 from nbfallback.messages import Json, Request, Response, Usage, as_request
-from nbfallback.providers import keys
+from nbfallback.providers import keys, ollama
+from nbfallback.providers.auth import ApiKey, Auth
+from nbfallback.providers.clouds import HttpRequest
+from nbfallback.providers.endpoint import Endpoint
 from nbfallback.providers.model import ModelStream, Reply
-from nbfallback.providers.presets import Dialect, Preset
-from nbfallback.providers.settings import FREE, listed_cost, read_prices, read_settings
+from nbfallback.providers.routes import Route, find_routes
+from nbfallback.providers.settings import FREE, Settings, listed_cost, read_prices, read_settings
 from nbfallback.providers.wire.reader import Reader
 from nbfallback.providers.wire.writer import Writer
 from nbfallback.text import clip, well_formed
+
+if TYPE_CHECKING:
+    from nbfallback.providers.http import HttpStream
 
 MAX_MESSAGE = 1000
 TRAILER_SECONDS = 5.0
 """How long to wait for usage after a finish reason, and for an error's body after its status."""
 CLOSE_SECONDS = 0.25
 """How long to wait for the body to end after its last event, which only serves to reuse the connection."""
-_FRAMING_HEADERS = {"content-length", "transfer-encoding", "accept-encoding"}
 
 
-class Endpoint:
-    """A provider's base URL, and the credentials that may be sent to it."""
-
-    def __init__(
-        self,
-        provider: str,
-        preset: Preset,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        api_key_name: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        if api_key is not None and (api_key_name or not isinstance(api_key, str)):
-            raise UsageError("Give either api_key, as a string, or api_key_name.")
-        self.provider, self.preset = provider, preset
-        url_in_environment = os.environ.get(preset.base_url_name or "", "").strip()
-        url = base_url or url_in_environment or preset.base_url
-        parts = _split_url(url, "base_url" if base_url else preset.base_url_name)
-        self.url = _api_root(parts, preset) if url else None
-        """Free of credentials. None for a provider that has no usual URL and was given none."""
-        self._query = _query(parts)
-        self._headers = {**_basic_auth(parts), **_checked_headers(headers or {})}
-        self._password = unquote(parts.password or parts.username or "")
-
-        self.is_hosted = self._is_at(preset.hosted_url)
-        at_usual_url = self.is_hosted or self._is_at(preset.base_url)
-        at_azure = provider == "azure" and bool(re.match(r"https://[^/]+\.azure\.com/", self.url or ""))
-        self.is_vendor = at_usual_url or at_azure
-        self._gets_usual_key = not base_url or at_usual_url or self._is_at(url_in_environment)
-
-        self._api_key = None if api_key is None else keys.trim(api_key)
-        usual_names = preset.key_names if self._gets_usual_key else ()
-        self._key_names = (keys.variable_name(api_key_name),) if api_key_name else usual_names
-        has_auth_header = "authorization" in self._headers or preset.key_header in self._headers
-        key_is_optional = has_auth_header or (preset.local and not self.is_hosted)
-        self._needs_key = bool(api_key_name) or (bool(usual_names) and not key_is_optional)
-        keys.watch(self._key_names, self._api_key)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__ = state
-        keys.watch(self._key_names, self._api_key)  # the process that unpickles it must redact its key too
-
-    def _is_at(self, url: str | None) -> bool:
-        return url is not None and "://" in url and self.url == _api_root(urlsplit(url), self.preset)
-
-    def address(self, path: str) -> str:
-        separator = "&" if "?" in path else "?"
-        return f"{self.url}{path}{separator}{self._query}" if self._query else f"{self.url}{path}"
-
-    def headers(self) -> dict[str, str]:
-        """The key's header and the user's own. Raises if no request can be made."""
-        if self.url is None:
-            error = ModelError(f"{self.provider} has no endpoint.", kind="not_found")
-            error.advice = f"Set {self.preset.base_url_name}, or give a base URL."
-            raise error
-        if problem := self._key_problem():
-            raise problem
-        found = self._find_key()
-        if found is None:
-            return self._headers
-        name, key = found
-        if self.preset.key_header == "authorization" or name.endswith("_AUTH_TOKEN"):
-            return {"authorization": f"Bearer {key}", **self._headers}
-        return {self.preset.key_header: key, **self._headers}
-
-    def _find_key(self) -> tuple[str, str] | None:
-        return ("api_key", self._api_key) if self._api_key else keys.find(self._key_names)
-
-    def _key_problem(self) -> ModelError | None:
-        """The error is returned, not raised, so that no frame of its traceback holds the key."""
-        name, key = self._find_key() or ("", "")
-        if key and not keys.is_sendable(key):
-            message = f"The key in {name} holds a line break, a space or a character outside ASCII."
-            advice = "Copy the key again."
-        elif not key and self._needs_key:
-            message = f"There is no key: {' or '.join(self._key_names)} is not set."
-            advice = "Set it in the environment."
-            if self._key_names == self.preset.key_names:
-                advice = f"Set it in the environment, or run `%agent login {self.provider}` in a notebook."
-        else:
-            return None
-        error = ModelError(message, kind="auth")
-        error.advice = advice
-        return error
-
-    def advice_on_refusal(self) -> str | None:
-        """Why no key was sent, if the user may have expected one."""
-        if self._gets_usual_key or not self.preset.key_names or self._find_key():
-            return None
-        name = self.preset.key_names[0]
-        return f"{name} is not sent to another URL. Name this server's key with api_key_name (--api-key-name)."
-
-    def secrets(self) -> list[str]:
-        """Everything that must be hidden if a server repeats it in an error."""
-        _, key = self._find_key() or ("", "")
-        values = [value for _, value in parse_qsl(self._query) if not re.match(r"\d{4}-\d\d-\d\d", value)]
-        for header in self._headers.values():
-            values += [header, *header.split()[1:]]  # also the token alone, without its "Bearer"
-        # Most short values are switches, such as `1`, and hiding those would garble the message.
-        return [key, self._password, *(value for value in values if len(value) >= 6)]
-
-
-def _split_url(url: str | None, source: str | None) -> SplitResult:
-    if not url:
-        return urlsplit("")
-    try:
-        parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc:
-            return parts
-    except (ValueError, AttributeError):
-        pass
-    # The value is not repeated: it may hold a password, or be a key in the wrong place.
-    raise UsageError(f"{source or 'base_url'} is not a URL such as https://host/v1 or http://localhost:8000/v1.")
-
-
-def _api_root(parts: SplitResult, preset: Preset) -> str:
-    """The URL that a protocol's path is added to. Users give it with or without that path and the API version."""
-    path = re.sub(r"/(chat/completions|responses|messages)$", "", parts.path.rstrip("/"))
-    if preset.api_path and not re.search(r"/v\d\w*$|/deployments/", path):
-        path = path.removesuffix(preset.api_path.rpartition("/")[0]) + preset.api_path
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}{path}"
-
-
-def _query(parts: SplitResult) -> str:
-    version = os.environ.get("OPENAI_API_VERSION", "").strip()
-    if version and "/openai/deployments/" in parts.path and not parts.query:
-        return f"api-version={version}"
-    return parts.query
-
-
-def _basic_auth(parts: SplitResult) -> dict[str, str]:
-    if not (parts.username or parts.password):
-        return {}
-    pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-    return {"authorization": f"Basic {b64encode(pair.encode()).decode()}"}
-
-
-def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    if not isinstance(headers, Mapping):
-        raise UsageError("Give headers as a dict of names and values.")
-    checked = {str(name).lower(): keys.trim(str(value)) for name, value in headers.items() if value is not None}
-    for name, value in checked.items():
-        if not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]+", name):
-            raise UsageError("A header's name may hold only letters, digits and marks such as '-'.")
-        if name in _FRAMING_HEADERS:
-            raise UsageError(f"The header {name} is set by nbfallback. Leave it out.")
-        if not re.fullmatch(r"[ -~]*", value):
-            raise UsageError(f"The header {name} holds a line break or a character outside ASCII.")
-    return checked
+class _Codec(NamedTuple):
+    route: Route
+    writer: Writer
+    reader_type: type[Reader]
 
 
 class RemoteModel:
@@ -194,6 +51,8 @@ class RemoteModel:
         name: str,
         endpoint: Endpoint,
         *,
+        api_key: ApiKey | None,
+        api_key_name: str | None,
         settings: Json | None,
         prices: Mapping[str, float] | None,
         first_output_timeout: float,
@@ -202,32 +61,44 @@ class RemoteModel:
         self.spec = f"{endpoint.provider}/{name}"
         self.first_output_timeout, self.idle_timeout = first_output_timeout, idle_timeout
         self._endpoint = endpoint
-        preset = endpoint.preset
-        protocol, dialect = preset.protocol, preset.dialect
-        if not endpoint.is_vendor:
-            protocol = preset.protocol_elsewhere or protocol
-            if preset.price_list == "openai" and not re.match(r"gpt-\d|o\d", name):
-                dialect = Dialect()  # neither the URL nor the model is OpenAI's, so this is some other server
-        codec = import_module(f"nbfallback.providers.wire.{protocol.replace('-', '_')}")  # only the one in use
-        self._writer: Writer = codec.RequestWriter(self.spec, name, read_settings(settings), dialect)
-        self._reader_type: type[Reader] = codec.ReplyReader
+        self._routes, cloud = find_routes(endpoint, name)
+        self._auth = Auth(endpoint, cloud, api_key, api_key_name)
+        self._use_settings(read_settings(settings))
 
-        is_cloud_model = preset.hosted_url is not None and name.endswith(("-cloud", ":cloud"))
-        is_free = preset.local and not endpoint.is_hosted and not is_cloud_model
-        default_prices = FREE if is_free else None
+        is_cloud_model = endpoint.preset.hosted_url is not None and name.endswith(("-cloud", ":cloud"))
+        is_local = endpoint.preset.local and not endpoint.is_hosted and not is_cloud_model
+        self._cuts_prompts = is_local and endpoint.provider == "ollama"
+        default_prices = FREE if is_local else None
         self._prices = default_prices if prices is None else read_prices(prices)
-        self._price_list = preset.price_list if endpoint.is_vendor else None
+
+    def _use_settings(self, settings: Settings) -> None:
+        self._settings = settings
+        self._codecs = [self._codec_for(route) for route in self._routes]
+
+    def _codec_for(self, route: Route) -> _Codec:
+        module = import_module(f"nbfallback.providers.wire.{route.codec}")  # only those in use
+        settings = replace(self._settings, extra_body=(route.extra_body or {}) | (self._settings.extra_body or {}))
+        return _Codec(route, module.RequestWriter(self.spec, route.model, settings, route.dialect), module.ReplyReader)
 
     def __repr__(self) -> str:
         return f"<Model {self.spec} at {self._endpoint.url}>"
 
     @property
     def identity(self) -> Json:
-        return {"endpoint": self._endpoint.url, "settings": msgspec.to_builtins(self._writer.settings)}
+        """A cloud's URL still has its fields, so that a run replays for someone with no region or project set."""
+        return {"endpoint": self._endpoint.url, "settings": msgspec.to_builtins(self._settings)}
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        read_settings(settings)  # refuses what is not a dict, before it is merged
+        changed = copy(self)
+        changed._use_settings(read_settings({**msgspec.to_builtins(self._settings), **settings}))  # noqa: SLF001
+        return changed
 
     def check_ready(self) -> None:
         try:
-            self._endpoint.headers()
+            if self._endpoint.url is None:
+                raise self._endpoint.missing_url()
+            self._auth.check_ready()
         except ModelError as error:
             error.model = self.spec
             raise
@@ -239,29 +110,55 @@ class RemoteModel:
             return None
         if self._prices:
             return self._prices.cost(usage)
-        if self._price_list is None:
+        route, writer, _ = self._codecs[0]
+        if route.price_list is None:
             return None
-        names = [self._writer.model, served_model]  # OpenRouter's `:free` is only in the name that was asked for
-        if self._price_list == "azure":
+        names = [writer.model, served_model]  # OpenRouter's `:free` is only in the name that was asked for
+        if route.price_list == "azure":
             names.reverse()  # a deployment's name says nothing of its model
-        costs = (listed_cost(self._price_list, name, usage) for name in names if name)
+        costs = (listed_cost(route.price_list, name, usage) for name in names if name)
         return next((cost for cost in costs if cost is not None), None)
 
     def stream(self, request: str | Request, /) -> ModelStream:
         return ModelStream(self._reply(as_request(request)))
 
     async def _reply(self, request: Request) -> Reply:
+        self.check_ready()
+        wrong_routes: list[ModelError] = []
+        for codec in self._codecs:
+            has_begun = False
+            try:
+                async with aclosing(self._turn(codec, request)) as items:
+                    async for item in items:
+                        has_begun = True
+                        if isinstance(item, Response):
+                            await self._check_prompt_was_whole(codec.route, request, item)
+                            self._codecs = sorted(self._codecs, key=lambda each: each is not codec)
+                        yield item
+                return
+            except ModelError as error:
+                if has_begun or not codec.route.is_wrong(error):
+                    raise
+                wrong_routes.append(error)
+        raise wrong_routes[0]
+
+    def _turn(self, codec: _Codec, request: Request) -> Reply:
+        return self._exchange(codec, request, codec.writer.body(request), codec.reader_type())
+
+    async def _open(self, route: Route, url: str, headers: dict[str, str], body: bytes) -> "HttpStream":
         from nbfallback.providers.http import HttpStream  # late: a replay needs no httpx
 
-        self.check_ready()
-        writer, reader = self._writer, self._reader_type()
+        unsigned = HttpRequest(url, {"content-type": "application/json", **headers}, body)
+        signed = await self._auth.authorize(unsigned, route.key_header, self.first_output_timeout)
+        return HttpStream(signed.url, signed.headers, body, max(self.first_output_timeout, self.idle_timeout))
+
+    async def _exchange(self, codec: _Codec, request: Request, body: bytes, reader: Reader) -> Reply:
+        """One request and its reply."""
+        route, writer, _ = codec
         timeout, interruption = self.first_output_timeout, None
         try:
-            async with HttpStream(
-                self._endpoint.address(writer.path),
-                writer.headers(request, self._endpoint.headers()),
-                writer.body(request),
-                read_timeout=max(timeout, self.idle_timeout),
+            async with await self._open(
+                route, route.address(writer.path), writer.headers(request, self._endpoint.headers), body
             ) as http:
                 waiting_since = monotonic()
                 await http.send(timeout, error_body_timeout=min(timeout, TRAILER_SECONDS))
@@ -302,7 +199,7 @@ class RemoteModel:
         failure = reader.failure or interruption
         if failure is None:
             failure = ModelError("The stream ended with no finish signal.", kind="incomplete")
-        message = keys.redact(well_formed(failure.message), self._endpoint.secrets())
+        message = keys.redact(well_formed(failure.message), self._auth.secrets())
         message = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", message).strip()
         error = ModelError(
             clip(message, MAX_MESSAGE),  # clipped after redaction, so that no half of a key is left
@@ -314,9 +211,33 @@ class RemoteModel:
             usage=reader.usage,
             cost=cost,
         )
-        if error.kind == "auth":
-            error.advice = self._endpoint.advice_on_refusal() or error.advice
+        error.advice = (self._auth.refused() if error.kind == "auth" else None) or failure.advice
         return error
+
+    async def _check_prompt_was_whole(self, route: Route, request: Request, response: Response) -> None:
+        if not self._cuts_prompts or response.usage is None:
+            return
+        tokens = response.usage.input_tokens
+        was_cut = ollama.was_surely_cut(request, tokens)
+        if not was_cut and ollama.may_have_been_cut(request, tokens):
+            was_cut = await self._ollama_refuses(route, request)
+        if was_cut:
+            error = ollama.cut_prompt_error(tokens)
+            error.model, error.partial_text = self.spec, response.text
+            error.usage, error.cost = response.usage, response.cost
+            raise error
+
+    async def _ollama_refuses(self, route: Route, request: Request) -> bool:
+        """Any other failure proves nothing, as with a proxy that serves only Chat Completions."""
+        url = replace(route, url=route.url.removesuffix("/v1")).address("/api/chat")
+        try:
+            async with await self._open(
+                route, url, self._endpoint.headers, ollama.fit_check(route.model, request)
+            ) as http:
+                await http.send(self.first_output_timeout, error_body_timeout=TRAILER_SECONDS)
+        except (ModelError, TimeoutError) as error:
+            return isinstance(error, ModelError) and error.kind == "context_overflow"
+        return False
 
 
 def _time_left(reader: Reader, timeout: float, waiting_since: float) -> float:

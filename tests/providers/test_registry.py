@@ -29,7 +29,7 @@ def test_a_spec_splits_at_its_first_separator(spec, parts):
     ("spec", "words"),
     [
         ("opnai/gpt-4o", "Did you mean 'openai'"),
-        ("gemini/gemini-2.5-pro", "Did you mean 'google'"),
+        ("claude/claude-opus-5-5", "Did you mean 'anthropic'"),
         ("gpt-4o", "Did you mean 'openai/gpt-4o'"),
         ("llama3:8b", "Did you mean 'ollama/llama3:8b'"),
         ("openai/", "no model"),

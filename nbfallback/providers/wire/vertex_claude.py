@@ -1,0 +1,22 @@
+"""Claude on Google's Vertex AI: Anthropic's protocol, with the model in the path and the version in the body."""
+
+from functools import cached_property
+from urllib.parse import quote
+
+from nbfallback.messages import Json, Request
+from nbfallback.providers.wire import anthropic
+
+VERSION = "vertex-2023-10-16"
+"""Anthropic's SDK sends a later one, under which no model takes `temperature`."""
+
+
+class RequestWriter(anthropic.RequestWriter):
+    @cached_property
+    def path(self) -> str:  # type: ignore[override]
+        return f"/models/{quote(self.model, safe='@')}:streamRawPredict"
+
+    def options(self, request: Request) -> Json:
+        return {**super().options(request), "model": None, "anthropic_version": VERSION}
+
+
+ReplyReader = anthropic.ReplyReader
