@@ -6,16 +6,14 @@ A model that is newer than this table gets the rules of its maker's newest famil
 
 import re
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec.structs import replace
 
 from nbfallback.messages import Value
-from nbfallback.providers.settings import Effort
+from nbfallback.providers.settings import EFFORTS, Effort
 
 Maker = Literal["openai", "anthropic", "google", "mistral", "xai"]
-EFFORTS: tuple[Effort, ...] = get_args(Effort)
-"""From the least reasoning to the most."""
 
 _USUAL_IMAGES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 
@@ -44,6 +42,7 @@ class Family(Value, frozen=True):
 
     schema: Literal["always", "without_tools", "never"] = "always"
     """When it can be held to an output schema."""
+    recursive_schemas: bool = True
     max_schema_unions: int | None = None
     max_schema_depth: int | None = None
     max_schema_fields: int | None = None
@@ -82,6 +81,7 @@ _CLAUDE_3 = Family(
     efforts=(),
     sampling="without_reasoning",
     schema="never",
+    recursive_schemas=False,
     max_schema_unions=16,
     image_types=_USUAL_IMAGES,
     result_media_types=(*_USUAL_IMAGES, "application/pdf"),

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from nbfallback.messages import Value
+from nbfallback.providers.settings import EFFORTS, Effort
 
 Protocol = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 AWS_REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"
@@ -26,6 +27,18 @@ class Dialect(Value, frozen=True):
     """It takes `reasoning: {effort}` in place of `reasoning_effort`."""
     mistral_history: bool = False
     """Call ids have exactly nine characters, and a user turn can't follow a tool turn."""
+    greedy_needs_top_p: bool = False
+    """It refuses a temperature of 0 unless `top_p` is 1."""
+    efforts: tuple[Effort, ...] = EFFORTS
+    """The reasoning efforts that it knows, whichever model it runs."""
+    takes_reasoning: bool = False
+    """What it streamed as `reasoning` is sent back with the calls that it led to."""
+    documents: Literal["file", "document_url", "never"] = "file"
+    """The type of the content part that holds a PDF."""
+    converts_documents: bool = False
+    """It turns a PDF into text for a model that can't read one."""
+    cache_mark: Literal["cache_control", "prompt_cache_breakpoint"] | None = None
+    """The field that marks the end of a prefix to cache."""
 
 
 class Preset(Value, frozen=True):
@@ -53,7 +66,14 @@ class Preset(Value, frozen=True):
     is_built_in: bool = True
 
 
-_OPENAI_DIALECT = Dialect(limit_field="max_completion_tokens", schema="always")
+_OPENAI_DIALECT = Dialect(
+    limit_field="max_completion_tokens",
+    schema="always",
+    efforts=("none", "minimal", "low", "medium", "high", "xhigh"),  # `max` exists only in Responses
+    cache_mark="prompt_cache_breakpoint",
+)
+_NO_DOCUMENTS = Dialect(documents="never")
+_FOUR_EFFORTS: tuple[Effort, ...] = ("none", "low", "medium", "high")
 _OPENAI = Preset(
     "openai-responses",
     "https://api.openai.com/v1",
@@ -92,7 +112,13 @@ PRESETS: dict[str, Preset] = {
         ("MISTRAL_API_KEY",),
         api_path="/v1",
         price_list="mistral",
-        dialect=Dialect(seed_field="random_seed", asks_for_usage=False, mistral_history=True),
+        dialect=Dialect(
+            seed_field="random_seed",
+            asks_for_usage=False,
+            mistral_history=True,
+            greedy_needs_top_p=True,
+            documents="document_url",
+        ),
     ),
     "azure": Preset(
         "openai-chat",
@@ -103,7 +129,7 @@ PRESETS: dict[str, Preset] = {
         key_header="api-key",
         price_list="azure",
         own_hosts=r"[\w-]+\.((openai|cognitiveservices|services\.ai)\.azure|api\.cognitive\.microsoft)\.com",
-        dialect=_OPENAI_DIALECT,
+        dialect=replace(_OPENAI_DIALECT, documents="never"),
     ),
     "bedrock": Preset(
         "anthropic",
@@ -127,29 +153,32 @@ PRESETS: dict[str, Preset] = {
         ("GROQ_BASE_URL",),
         api_path="/openai/v1",
         price_list="groq",
-        dialect=Dialect(schema="never"),  # only a few of its models take one
+        dialect=Dialect(schema="never", efforts=_FOUR_EFFORTS, documents="never"),  # few models take a schema
     ),
     "openrouter": Preset(
         "openai-chat",
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_API_KEY",),
         price_list="openrouter",
-        dialect=Dialect(nested_effort=True),
+        dialect=Dialect(nested_effort=True, converts_documents=True, cache_mark="cache_control"),
     ),
     "deepseek": Preset(
         "openai-chat",
         "https://api.deepseek.com",
         ("DEEPSEEK_API_KEY",),
         price_list="deepseek",
-        dialect=Dialect(schema="json_mode", needs_reasoning=True),
+        dialect=Dialect(schema="json_mode", needs_reasoning=True, documents="never"),
     ),
-    "xai": Preset("openai-chat", "https://api.x.ai", ("XAI_API_KEY",), api_path="/v1", price_list="x-ai"),
+    "xai": Preset(
+        "openai-chat", "https://api.x.ai", ("XAI_API_KEY",), api_path="/v1", price_list="x-ai", dialect=_NO_DOCUMENTS
+    ),
     "together": Preset(
         "openai-chat",
         "https://api.together.xyz",
         ("TOGETHER_API_KEY", "TOGETHER_AI_API_KEY", "TOGETHERAI_API_KEY"),
         api_path="/v1",
         price_list="together",
+        dialect=_NO_DOCUMENTS,
     ),
     "fireworks": Preset(
         "openai-chat",
@@ -157,12 +186,22 @@ PRESETS: dict[str, Preset] = {
         ("FIREWORKS_API_KEY", "FIREWORKS_AI_API_KEY"),
         api_path="/inference/v1",
         price_list="fireworks",
+        dialect=_NO_DOCUMENTS,
     ),
     "cerebras": Preset(
-        "openai-chat", "https://api.cerebras.ai", ("CEREBRAS_API_KEY",), api_path="/v1", price_list="cerebras"
+        "openai-chat",
+        "https://api.cerebras.ai",
+        ("CEREBRAS_API_KEY",),
+        api_path="/v1",
+        price_list="cerebras",
+        dialect=_NO_DOCUMENTS,
     ),
     "huggingface": Preset(
-        "openai-chat", "https://router.huggingface.co", ("HF_TOKEN", "HUGGINGFACE_API_KEY"), api_path="/v1"
+        "openai-chat",
+        "https://router.huggingface.co",
+        ("HF_TOKEN", "HUGGINGFACE_API_KEY"),
+        api_path="/v1",
+        dialect=_NO_DOCUMENTS,
     ),
     "ollama": Preset(
         "openai-chat",
@@ -172,6 +211,7 @@ PRESETS: dict[str, Preset] = {
         api_path="/v1",
         local=True,
         hosted_url="https://ollama.com",
+        dialect=Dialect(takes_reasoning=True, efforts=_FOUR_EFFORTS, documents="never"),
     ),
     "llamacpp": Preset(
         "openai-chat",
@@ -181,6 +221,7 @@ PRESETS: dict[str, Preset] = {
         api_path="/v1",
         local=True,
         former_url="http://127.0.0.1:8080/v1",
+        dialect=_NO_DOCUMENTS,
     ),
     "vllm": Preset(
         "openai-chat",
@@ -189,6 +230,7 @@ PRESETS: dict[str, Preset] = {
         ("VLLM_BASE_URL", "HOSTED_VLLM_API_BASE"),
         api_path="/v1",
         local=True,
+        dialect=Dialect(takes_reasoning=True, documents="never"),
     ),
     "lmstudio": Preset(
         "openai-chat",
@@ -197,6 +239,7 @@ PRESETS: dict[str, Preset] = {
         ("LMSTUDIO_BASE_URL", "LM_STUDIO_API_BASE"),
         api_path="/v1",
         local=True,
+        dialect=_NO_DOCUMENTS,
     ),
 }
 

@@ -1,6 +1,5 @@
 """The settings and prices that a user gives a model. They mean the same for every provider."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -12,6 +11,8 @@ from nbfallback.messages import Json, Usage, Value
 from nbfallback.text import did_you_mean
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+"""From the least reasoning to the most."""
 Rate = Annotated[float, Meta(ge=0, le=1e9)]
 V = TypeVar("V", bound=Value)
 
@@ -29,37 +30,15 @@ class Settings(Value, frozen=True):
     extra_body: Json | None = None
     """Merged into the request body last, as it is. A None removes that field."""
 
-    @property
-    def wants_reasoning(self) -> bool:
-        return self.reasoning_effort not in (None, "none")
-
-
-def openai_can_reason(model: str) -> bool:
-    """False for those of OpenAI's models that answer 400 to a reasoning effort."""
-    return not re.match(r"(ft:)?(chat)?gpt-[34]|gpt-[\d.]+-chat", model)
-
-
-def openai_effort(model: str, settings: Settings) -> str | None:
-    return settings.reasoning_effort if openai_can_reason(model) else None
-
-
-def openai_sampling(model: str, settings: Settings) -> Json:
-    """`temperature` and `top_p`, except for one of OpenAI's models that will reason: it answers 400 to them."""
-    if re.match(r"o\d|gpt-[5-9]", model) and openai_can_reason(model):
-        reasons_by_default = not re.match(r"gpt-5\.[1-4](?!.*(pro|codex))", model)
-        if settings.wants_reasoning or (settings.reasoning_effort is None and reasons_by_default):
-            return {}
-    return {"temperature": settings.temperature, "top_p": settings.top_p}
-
 
 def read_settings(settings: Mapping[str, Any] | None) -> Settings:
     if isinstance(settings, Mapping):
         if isinstance(settings.get("stop"), str):
             settings = {**settings, "stop": [settings["stop"]]}
-        effort, efforts = settings.get("reasoning_effort"), get_args(Effort)
-        if effort is not None and effort not in efforts:
-            hint = did_you_mean(str(effort), efforts)
-            raise UsageError(f"reasoning_effort can't be {effort!r}.{hint} Use one of: {', '.join(efforts)}.")
+        effort = settings.get("reasoning_effort")
+        if effort is not None and effort not in EFFORTS:
+            hint = did_you_mean(str(effort), EFFORTS)
+            raise UsageError(f"reasoning_effort can't be {effort!r}.{hint} Use one of: {', '.join(EFFORTS)}.")
     checked = _read_fields(settings or {}, Settings, "setting", " A provider's own options go in extra_body.")
     if reserved := {"messages", "input", "contents", "stream"}.intersection(checked.extra_body or ()):
         raise UsageError(f"extra_body can't set {min(reserved)!r}, which nbfallback fills in.")
@@ -121,6 +100,7 @@ def listed_cost(price_list: str, model: str, usage: Usage) -> float | None:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        web_searches=usage.web_searches or None,
     )
     try:
         return float(genai_prices.calc_price(counts, model, provider_id=price_list).total_price)

@@ -152,7 +152,7 @@ EFFORT = {"temperature": 0.5, "reasoning_effort": "high"}
         ("openai-responses/gpt-5.4", SAMPLING, {"max_output_tokens": 50, "temperature": 0, "store": False}),
         ("openai-responses/gpt-5.4", EFFORT, {"reasoning": {"effort": "high", "summary": "auto"}, "temperature": None}),
         ("openai-responses/gpt-6-sol", SAMPLING, {"temperature": None}),
-        ("anthropic/claude-haiku-4-5-20251001", {"temperature": 1.5}, {"max_tokens": 16384, "temperature": 1}),
+        ("anthropic/claude-haiku-4-5-20251001", {"temperature": 1.5}, {"max_tokens": 64000, "temperature": 1}),
         ("anthropic/claude-sonnet-5-5", SAMPLING, {"max_tokens": 50, "temperature": None}),
         ("anthropic/claude-opus-4-6", EFFORT, {"output_config": {"effort": "high"}, "temperature": None}),
         (

@@ -7,9 +7,10 @@ import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError
 from nbfallback.messages import (
+    Document,
     FinishReason,
-    Image,
     Json,
+    Media,
     Message,
     Reasoning,
     Request,
@@ -20,35 +21,53 @@ from nbfallback.messages import (
     Usage,
 )
 from nbfallback.providers.failures import failure_in_stream
+from nbfallback.providers.families import Maker
 from nbfallback.providers.presets import Dialect
-from nbfallback.providers.settings import Settings, openai_effort, openai_sampling
+from nbfallback.providers.settings import Effort, Settings
 from nbfallback.providers.wire import schemas
+from nbfallback.providers.wire.chat_calls import CallJoiner, rejected_call
 from nbfallback.providers.wire.reader import (
-    Block,
+    BilledUsage,
     Count,
     EventData,
     Reader,
-    ReplyBuilder,
     TokenDetails,
     WireStruct,
-    parse_arguments,
 )
-from nbfallback.providers.wire.writer import Writer, data_url, encode, without_nones
+from nbfallback.providers.wire.writer import Writer, data_url, encode, file_name, without_nones
 
 
 class RequestWriter(Writer):
     history_field = "messages"
     path = "/chat/completions"
 
-    def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect) -> None:
-        super().__init__(spec, model, settings, dialect)
+    def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect, maker: Maker | None = None) -> None:
+        super().__init__(spec, model, settings, dialect, maker)
         self.call_id_pattern = r"[A-Za-z0-9]{9}" if dialect.mistral_history else r"[A-Za-z0-9_-]{1,40}"
         self.roles_must_alternate = dialect.mistral_history
 
+    @property
+    def marks_cache(self) -> bool:
+        mark = self.dialect.cache_mark
+        is_understood = mark == "cache_control" or (mark is not None and self.family.maker == "openai")
+        return self.family.cache_breakpoints and is_understood
+
+    @property
+    def server_efforts(self) -> tuple[Effort, ...]:
+        can_turn_off = self.family.thinking_off == "disabled"  # this protocol has no word for Claude's other way
+        return tuple(effort for effort in self.dialect.efforts if effort != "none" or can_turn_off)
+
+    @property
+    def takes_pdf(self) -> bool:
+        return self.dialect.documents != "never" and (self.family.reads_pdf or self.dialect.converts_documents)
+
     def options(self, request: Request) -> Json:
-        settings, dialect = self.settings, self.dialect
-        effort = openai_effort(self.model, settings)
+        settings, dialect, effort = self.settings, self.dialect, self.effort
         tools = [{"type": "function", "function": msgspec.structs.asdict(tool)} for tool in request.tools]
+        sampling = self.sampling(reasons=self.reasons)
+        if dialect.greedy_needs_top_p and sampling.get("temperature") == 0:
+            sampling["top_p"] = 1
+        spares_write = dialect.cache_mark == "prompt_cache_breakpoint" and self.cache_plan(request).unused_tail
         return {
             "model": self.model,
             "stream": True,
@@ -57,15 +76,16 @@ class RequestWriter(Writer):
             "response_format": self._format(request),
             dialect.limit_field: settings.max_tokens,
             dialect.seed_field: settings.seed,
-            "stop": settings.stop or None,
-            **openai_sampling(self.model, settings),
+            "stop": settings.stop if settings.stop and self.family.takes_stop else None,
+            **sampling,
             "reasoning": {"effort": effort} if effort and dialect.nested_effort else None,
             "reasoning_effort": None if dialect.nested_effort else effort,
+            "prompt_cache_options": {"mode": "explicit"} if spares_write else None,
         }
 
     def _format(self, request: Request) -> Json | None:
-        output, support = schemas.object_output(request), self.dialect.schema
-        if not output or support == "never" or (request.tools and support != "always"):
+        output, support = self.enforced_output(request), self.dialect.schema
+        if not output or not schemas.is_object(output) or support == "never" or (request.tools and support != "always"):
             return None
         if support == "json_mode":
             return {"type": "json_object"}
@@ -73,21 +93,38 @@ class RequestWriter(Writer):
 
     def preamble(self, request: Request) -> list[Json]:
         # A server that enforces a schema as a grammar never shows it to the model.
-        model_sees_schema = self.dialect.schema == "always" and schemas.object_output(request) is not None
-        system = request.system if model_sees_schema else schemas.system_with_schema(request)
-        return [{"role": "system", "content": system}] if system else []
+        sees_schema = self.dialect.schema == "always" and self.family.maker == "openai" and self._format(request)
+        system = request.system if sees_schema else schemas.system_with_schema(request)
+        if not system:
+            return []
+        message = {"role": "system", "content": system}
+        if self.cache_plan(request).system:
+            self.mark_cache(message)
+        return [message]
 
-    def user(self, parts: Sequence[Text | Image]) -> Json:
+    def mark_cache(self, item: Json) -> None:
+        content = item["content"]
+        if item["role"] == "assistant" or not content:
+            return
+        if isinstance(content, str):
+            content = item["content"] = [{"type": "text", "text": content}]
+        is_anthropics = self.dialect.cache_mark == "cache_control"
+        content[-1][self.dialect.cache_mark] = {"type": "ephemeral"} if is_anthropics else {"mode": "explicit"}
+
+    def user(self, parts: Sequence[Text | Media]) -> Json:
         texts = [part.text for part in parts if isinstance(part, Text)]
         if len(texts) == len(parts):
             return {"role": "user", "content": "\n\n".join(texts)}
-        content = [
-            {"type": "text", "text": part.text}
-            if isinstance(part, Text)
-            else {"type": "image_url", "image_url": {"url": data_url(part)}}
-            for part in parts
-        ]
-        return {"role": "user", "content": content}
+        return {"role": "user", "content": [*map(self._content, parts)]}
+
+    def _content(self, part: Text | Media) -> Json:
+        if isinstance(part, Text):
+            return {"type": "text", "text": part.text}
+        if not isinstance(part, Document):
+            return {"type": "image_url", "image_url": {"url": data_url(part)}}
+        if self.dialect.documents == "document_url":
+            return {"type": "document_url", "document_url": data_url(part), "document_name": file_name(part)}
+        return {"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}}
 
     def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
         message: Json = {"role": "assistant", "content": turn.text or None}
@@ -103,6 +140,9 @@ class RequestWriter(Writer):
                     thought = {"type": "thinking", "thinking": [{"type": "text", "text": part.text}]}
                     text = [{"type": "text", "text": turn.text}] if turn.text else []
                     message["content"] = [without_nones({**thought, "signature": part.opaque.get("signature")}), *text]
+                elif part.opaque.get("field") == "reasoning":
+                    if results and self.dialect.takes_reasoning:
+                        message["reasoning"] = part.text
                 elif part.opaque.get("field") and (results or self.dialect.needs_reasoning):
                     message["reasoning_content"] = part.text
         return [message, *({"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in results)]
@@ -130,6 +170,7 @@ class _Delta(WireStruct):
     reasoning_details: list[Json] | None = None
     tool_calls: list[Json] | None = None
     function_call: Json | None = None
+    annotations: Any = None
 
 
 class _Choice(WireStruct):
@@ -140,9 +181,10 @@ class _Choice(WireStruct):
     error: Any = None
 
 
-class _Usage(WireStruct):
+class _Usage(BilledUsage):
     prompt_tokens: Count = None
     completion_tokens: Count = None
+    total_tokens: Count = None
     prompt_cache_hit_tokens: Count = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
@@ -159,6 +201,8 @@ class _Chunk(EventData):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
+    citations: Any = None
+    """Perplexity repeats its list of URLs in each chunk."""
 
     @property
     def failed(self) -> bool:
@@ -183,6 +227,8 @@ class ReplyReader(Reader):
         self._refused = False
         self._calls = CallJoiner(self.reply)
         self._details: list[tuple[Json, list[str]]] = []
+        self._listed_urls: list[Any] = []
+        self._rejected_call: ToolCall | None = None
 
     def read(self, event: _Chunk) -> None:
         self.served_model = event.model or self.served_model
@@ -190,6 +236,8 @@ class ReplyReader(Reader):
             self._read_usage(event.usage)
         elif event.x_groq and event.x_groq.usage:
             self._read_usage(event.x_groq.usage)
+        if isinstance(event.citations, list):
+            self._listed_urls = event.citations
         if event.x_groq and event.x_groq.error:
             self.fail(f"The reply was stopped early: {event.x_groq.error}", "server")
         for choice in event.choices or ():
@@ -209,6 +257,16 @@ class ReplyReader(Reader):
         elif reason and reason != "null":
             self._finish(_CUT_SHORT.get(reason.lower()), closed=False)
 
+    def read_refusal(self, body: bytes) -> None:
+        self._rejected_call = rejected_call(body)
+
+    def response_with_rejected_call(self, spec: str, error: ModelError) -> Response | None:
+        if self._rejected_call is None:
+            return None
+        call = msgspec.structs.replace(self._rejected_call, rejected=error.message)
+        message = Message("assistant", (*self.reply.parts(cut_short=False), call), origin=spec)
+        return Response(message, "tool_calls", spec, self.served_model, error.usage, error.cost)
+
     def read_done(self) -> None:
         self._finish(None, closed=True)
 
@@ -222,20 +280,23 @@ class ReplyReader(Reader):
             return
         prompt = usage.prompt_tokens_details or TokenDetails()
         completion = usage.completion_tokens_details or TokenDetails()
+        input_tokens, output_tokens = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        # xAI and Google leave reasoning out of `completion_tokens`, and count it only in the total.
+        left_out = max((usage.total_tokens or 0) - input_tokens - output_tokens, 0) if input_tokens else 0
+        self.billed = usage.billed
         self.usage = Usage(
-            input_tokens=usage.prompt_tokens or 0,
-            output_tokens=usage.completion_tokens or 0,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens + left_out,
             cache_read_tokens=prompt.cached_tokens or usage.prompt_cache_hit_tokens or 0,
             cache_write_tokens=prompt.cache_write_tokens or 0,
-            reasoning_tokens=completion.reasoning_tokens or 0,
+            reasoning_tokens=completion.reasoning_tokens or left_out,
         )
 
     def _read_delta(self, delta: _Delta) -> None:
         reply = self.reply
-        if delta.reasoning_content:
-            reply.block(Reasoning, 0).opaque["field"] = "reasoning_content"
         thought = delta.reasoning_content or delta.reasoning
         if thought:
+            reply.block(Reasoning, 0).opaque["field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
             reply.add_text(0, thought, Reasoning)
         if delta.reasoning_details:
             self._read_details(delta.reasoning_details, already_streamed=bool(thought))
@@ -250,6 +311,10 @@ class ReplyReader(Reader):
             self._calls.add(fields)
         if delta.function_call:
             self._calls.add({"function": delta.function_call})
+        for annotation in delta.annotations if isinstance(delta.annotations, list) else ():
+            match annotation:
+                case {"url_citation": dict(page)}:
+                    reply.add_citation(0, page.get("url"), page.get("title"))
 
     def _read_content(self, chunks: list[_Content]) -> None:
         for chunk in chunks:
@@ -286,69 +351,6 @@ class ReplyReader(Reader):
             if field := _DETAIL_TEXT_FIELDS.get(str(detail.get("type"))):
                 detail[field] = "".join(texts)
             self.reply.block(Reasoning, 0).opaque.setdefault("details", []).append(detail)
+        for url in self._listed_urls:
+            self.reply.add_citation(0, url, None)
         return super().response(spec, cost)
-
-
-class _Function(WireStruct):
-    name: str | None = None
-    arguments: Any = None
-
-
-class _CallPiece(WireStruct):
-    index: int | None = None
-    id: str | int | None = None
-    type: Any = None
-    function: _Function | None = None
-
-
-class CallJoiner:
-    """Joins the pieces of tool calls. Servers omit, repeat and reuse both indexes and ids."""
-
-    def __init__(self, reply: ReplyBuilder) -> None:
-        self._reply = reply
-        self._latest: Block | None = None
-        self._by_index: dict[int, Block] = {}
-        self._by_id: dict[str, Block] = {}
-
-    def add(self, fields: Json) -> None:
-        try:
-            piece = msgspec.convert(fields, _CallPiece)
-        except ValueError as error:
-            raise ModelError(f"A tool call is not what the protocol promises: {error}", kind="malformed") from None
-        function = piece.function or _Function()
-        call_id = "" if piece.id in (None, "null") else str(piece.id)
-        known = self._continued_call(piece.index, call_id, function)
-        if known is None and not (call_id or function.name or function.arguments):
-            return
-        position = known.position if known else self._reply.call_count
-        block = self._reply.add_call(position, call_id=call_id, name=function.name, arguments=function.arguments)
-        if known is None:
-            self._latest = block
-        if piece.index is not None:
-            self._by_index[piece.index] = block
-        self._by_id[block.id] = block
-        extras = {name: value for name, value in fields.items() if value and name not in piece.__struct_fields__}
-        if extras:  # such as a signature, which the server wants back
-            self._reply.count_size(len(str(extras)))
-            block.opaque.setdefault("extras", {}).update(extras)
-
-    def _continued_call(self, index: int | None, call_id: str, function: _Function) -> Block | None:
-        """The call that a piece adds to, or None if it starts one."""
-        if index is None and call_id:
-            return self._by_id.get(call_id, None if function.name else self._latest)
-        if index is not None and index not in self._by_index:
-            return self._by_id.get(call_id) if call_id and not function.name else None
-        block = self._latest if index is None else self._by_index[index]
-        if block is None or not (function.name and block.name):
-            return block
-        if call_id and block.id:
-            return block if call_id == block.id else self._by_id.get(call_id)
-        repeats_name = function.name == block.name and not _starts_new_arguments(block, function.arguments)
-        return block if repeats_name else None
-
-
-def _starts_new_arguments(block: Block, arguments: Any) -> bool:
-    """Whether these arguments open an object when the call already has a whole one."""
-    opens = isinstance(arguments, dict) or str(arguments).lstrip().startswith("{")
-    closed = opens and bool(block.pieces) and block.pieces[-1].rstrip().endswith("}")
-    return closed and parse_arguments(block.content) is not None

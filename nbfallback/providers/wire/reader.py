@@ -13,14 +13,15 @@ from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Hashable
 from time import monotonic
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
 from nbfallback.errors import ErrorKind, ModelError
 from nbfallback.events import ModelEvent, ReasoningDelta, TextDelta, ToolCallDelta
-from nbfallback.messages import FinishReason, Json, Message, Part, Reasoning, Response, Text, ToolCall, Usage
+from nbfallback.messages import Citation, FinishReason, Json, Message, Part, Reasoning, Response, Text, ToolCall, Usage
 from nbfallback.providers.failures import failure_in_stream, plain_text
+from nbfallback.providers.wire.think_tags import ThinkTagFilter, separate_reasoning
 from nbfallback.text import well_formed
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -29,7 +30,10 @@ MAX_REPLY_SIZE = 16_000_000
 """In characters. The longest replies that models can write are a tenth of this."""
 DELTA_OVERHEAD, BLOCK_OVERHEAD = 16, 1000
 """What each delta and each block counts towards that size, so that a flood of tiny ones is bounded too."""
+SILENT_WORK_TIMEOUTS = 3
+"""For how many idle timeouts keep-alives count as progress, while a model thinks or searches with nothing to show."""
 
+T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 BlockKind = type[Text | Reasoning | ToolCall]
 _decode_object = msgspec.json.Decoder(Json).decode
@@ -41,6 +45,18 @@ def parse_arguments(arguments: str) -> Json | None:
         return _decode_object(arguments)
     except (ValueError, RecursionError):
         return None
+
+
+def new_call_id() -> str:
+    return os.urandom(5).hex()[:9]
+
+
+def read_as(struct: type[T], fields: Json, noun: str) -> T:
+    """For JSON that is first decoded as it is, because some of it must be sent back."""
+    try:
+        return msgspec.convert(fields, struct, strict=False)
+    except ValueError as error:
+        raise ModelError(f"{noun} is not what the protocol promises: {error}", kind="malformed") from None
 
 
 class EventParser:
@@ -104,6 +120,15 @@ def _append_within_limit(buffer: bytearray, more: bytes) -> None:
         raise ModelError(f"The server sent over {MAX_EVENT_BYTES >> 20} MB with no end of an event.", kind="malformed")
 
 
+def describe_server_tool(name: Any, given: Any) -> str:
+    """What a provider's own tool was asked to do, in a line."""
+    fields = given if isinstance(given, dict) else {}
+    queries = fields.get("queries") or fields.get("query")
+    if queries and "web" in str(name).lower():
+        return f"Searched the web: {'; '.join(map(str, queries)) if isinstance(queries, list) else queries}"
+    return f"Opened {fields['url']}" if fields.get("url") else f"Used the provider's tool {name}."
+
+
 class Block(msgspec.Struct):
     """One text, reasoning or tool call of a reply."""
 
@@ -112,6 +137,7 @@ class Block(msgspec.Struct):
     """How many tool calls came before it."""
     pieces: list[str] = []
     opaque: Json = {}
+    citations: list[Citation] = []
     id: str = ""
     name: str = ""
     cut_off: bool = False
@@ -133,6 +159,7 @@ class ReplyBuilder:
         self.has_surrogates = False
         self.call_count = 0
         self._size = 0
+        self._think_tags = ThinkTagFilter()
 
     def block(self, kind: BlockKind, key: Hashable) -> Block:
         block = self.blocks.get((kind, key))
@@ -146,8 +173,26 @@ class ReplyBuilder:
     def add_text(self, key: Hashable, text: str | None, kind: BlockKind = Text) -> None:
         """Add to a block of text or, if `kind` says so, of reasoning."""
         piece = self._add_piece(self.block(kind, key), text) if text else ""
-        if piece:
-            self.events.append(TextDelta(piece) if kind is Text else ReasoningDelta(piece))
+        if not piece:
+            return
+        if kind is Reasoning:
+            self.events.append(ReasoningDelta(piece))
+        elif self._think_tags.is_done:
+            self.events.append(TextDelta(piece))
+        else:
+            self.events += self._think_tags.feed(piece)
+
+    def add_citation(self, key: Hashable, url: Any, title: Any) -> None:
+        if url and isinstance(url, str):
+            citation = Citation(url, title if isinstance(title, str) else "")
+            self.count_size(len(citation.url) + len(citation.title) + DELTA_OVERHEAD)
+            self.block(Text, key).citations.append(citation)
+
+    def add_server_step(self, key: Hashable, words: str, opaque: Json) -> None:
+        """A use of one of the provider's own tools. It is shown as reasoning, and `opaque` goes back to the model."""
+        self.count_size(len(str(opaque)))
+        self.block(Reasoning, key).opaque = opaque
+        self.add_text(key, f"\n{words}\n" if words else "", Reasoning)
 
     def add_call(
         self, key: Hashable, *, call_id: str | None = None, name: str | None = None, arguments: Any = None
@@ -182,8 +227,8 @@ class ReplyBuilder:
         if self._size > MAX_REPLY_SIZE:
             raise ModelError(f"The reply passed the limit of {MAX_REPLY_SIZE:,} characters.", kind="malformed")
 
-    def flush_surrogates(self) -> None:
-        """The stream has ended, so each half character that is still waiting becomes a replacement character."""
+    def flush(self) -> None:
+        """The stream has ended. Half a character becomes a replacement character, and half a tag is no tag."""
         for (kind, key), block in self.blocks.items():
             if block.high_surrogate:
                 block.high_surrogate = ""
@@ -191,34 +236,37 @@ class ReplyBuilder:
                     self.add_call(key, arguments="\ufffd")
                 else:
                     self.add_text(key, "\ufffd", kind)
+        self.events += self._think_tags.flush()
 
     @property
     def has_output(self) -> bool:
         return any(block.pieces or block.name for block in self.blocks.values())
 
     def text_so_far(self) -> str:
-        return "".join(block.content for block in self.blocks.values() if block.kind is Text)
+        return Message("assistant", self.parts(cut_short=True)).text
 
     def parts(self, *, cut_short: bool) -> tuple[Part, ...]:
-        blocks = [block for block in self.blocks.values() if block.pieces or block.name or block.opaque]
+        blocks = [
+            block for block in self.blocks.values() if block.pieces or block.name or block.opaque or block.citations
+        ]
         calls = [block for block in blocks if block.kind is ToolCall]
         parts: list[Part] = []
         used_ids: set[str] = set()
         for block in blocks:
             content, opaque = block.content, block.opaque or None
             if block.kind is Text:
-                parts.append(Text(content, opaque))
+                parts.append(Text(content, opaque, tuple(dict.fromkeys(block.citations))))
             elif block.kind is Reasoning:
                 parts.append(Reasoning(content, opaque))
             else:
-                call_id = block.id if block.id and block.id not in used_ids else os.urandom(5).hex()[:9]
+                call_id = block.id if block.id and block.id not in used_ids else new_call_id()
                 used_ids.add(call_id)
                 # The last call may look whole and not be: some servers close its brackets themselves.
                 unfinished = cut_short and (block is calls[-1] or parse_arguments(content) is None)
                 cut_off = block.cut_off or unfinished
                 arguments = "{}" if not cut_off and content.strip() in ("", "null") else content
                 parts.append(ToolCall(call_id, block.name, arguments, cut_off=cut_off, opaque=opaque))
-        return tuple(parts)
+        return separate_reasoning(tuple(parts), cut_short=cut_short)
 
 
 class WireStruct(msgspec.Struct, gc=False):
@@ -231,6 +279,24 @@ class TokenDetails(WireStruct):
     cached_tokens: Count = None
     cache_write_tokens: Count = None
     reasoning_tokens: Count = None
+
+
+class BilledUsage(WireStruct):
+    """What OpenRouter adds to the usage of both of OpenAI's protocols."""
+
+    cost: Any = None
+    is_byok: Any = None
+    cost_details: Any = None
+
+    @property
+    def billed(self) -> float | None:
+        """With the user's own key for the upstream provider, `cost` is only the gateway's fee."""
+        amounts = [self.cost]
+        if self.is_byok is True:
+            details = self.cost_details if isinstance(self.cost_details, dict) else {}
+            amounts.append(details.get("upstream_inference_cost"))
+        are_dollars = all(type(amount) in (int, float) and 0 <= amount < 1e6 for amount in amounts)
+        return float(sum(amounts)) if are_dollars else None
 
 
 class EventData(WireStruct):
@@ -253,12 +319,18 @@ class Reader(ABC):
     def __init__(self) -> None:
         self.reply = ReplyBuilder()
         self.usage: Usage | None = None
+        self.billed: float | None = None
+        """US dollars, where the server says what it charged."""
         self.served_model: str | None = None
         self.finish: FinishReason | None = None
         self.finished_at = 0.0
         self.closed = False
         """The protocol's last event has come."""
+        self.paused = False
+        """The server stopped in the middle of its own tools, and goes on if it is sent the turn so far."""
         self.failure: ModelError | None = None
+        self._open_work: set[Hashable] = set()
+        self._progressed_at = 0.0
         self._parser = EventParser()
         self._bytes_read = 0
 
@@ -269,6 +341,27 @@ class Reader(ABC):
     def read_done(self) -> None:
         """`data: [DONE]` has come. Gateways add it to every protocol, but only in Chat Completions is it a finish."""
         return
+
+    def read_refusal(self, body: bytes) -> None:
+        """See the body of an error, whether it came with an error status or inside the stream."""
+        return
+
+    def response_with_rejected_call(self, spec: str, error: ModelError) -> Response | None:
+        """If the error says only that the model called a tool wrongly, the reply that holds that call."""
+        return None
+
+    def begin_work(self, key: Hashable) -> None:
+        """A block of reasoning, or of the server's own tools, has opened. It may show nothing for minutes."""
+        self.reply.count_size(DELTA_OVERHEAD)
+        self._open_work.add(key)
+        self._progressed_at = monotonic()
+
+    def end_work(self, key: Hashable) -> None:
+        self._open_work.discard(key)
+
+    def is_working(self, idle_timeout: float) -> bool:
+        """Whether the chunk that was just fed shows progress although it gave no delta."""
+        return bool(self._open_work) and monotonic() - self._progressed_at < SILENT_WORK_TIMEOUTS * idle_timeout
 
     def finish_with(self, reason: FinishReason, *, closed: bool) -> None:
         self.finish, self.closed, self.finished_at = reason, closed, monotonic()
@@ -290,6 +383,8 @@ class Reader(ABC):
         except ModelError as error:
             self.failure = error
         events, self.reply.events = self.reply.events, []
+        if events and self._open_work:
+            self._progressed_at = monotonic()
         return events
 
     def end(self) -> list[ModelEvent]:
@@ -299,7 +394,7 @@ class Reader(ABC):
                 for name, data in self._parser.end():
                     self._read_event(name, data)
             self._read_stray(bytes(self._parser.stray).strip())
-            self.reply.flush_surrogates()
+            self.reply.flush()
         except ModelError as error:
             self.failure = error
         return self.reply.events
@@ -328,6 +423,7 @@ class Reader(ABC):
             self.reply.has_surrogates = True
         self.read(event)  # even an error may carry usage
         if event.failed or name == b"error":
+            self.read_refusal(data)
             self.failure = failure_in_stream(data)
         return True
 

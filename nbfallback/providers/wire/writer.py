@@ -12,15 +12,19 @@ from base64 import b64encode
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+from nbfallback.errors import ModelError, UsageError
 from nbfallback.messages import (
     UNKNOWN_OUTCOME,
+    Document,
     Image,
     Json,
+    Media,
     Message,
+    OutputSpec,
     Part,
     Reasoning,
     Request,
@@ -28,20 +32,38 @@ from nbfallback.messages import (
     ToolCall,
     ToolResult,
 )
+from nbfallback.providers.families import Maker, family_of, nearest_effort
 from nbfallback.providers.presets import Dialect
-from nbfallback.providers.settings import Settings
+from nbfallback.providers.settings import EFFORTS, Effort, Settings
+from nbfallback.providers.wire.caching import CachePlan, plan_caching
 from nbfallback.providers.wire.reader import parse_arguments
-from nbfallback.providers.wire.schemas import safe_name
+from nbfallback.providers.wire.schemas import is_within_limits, safe_name
 from nbfallback.text import well_formed
 
 NO_REPLY = Message("assistant", (Text("(no reply)"),))
+PDF = "application/pdf"
+
+Feature = Literal["summaries", "reasoning", "sampling", "schema", "caching", "images"]
+_REFUSALS: dict[Feature, str] = {
+    "summaries": r"reasoning[ .]summar",  # OpenAI keeps them from organisations that it has not verified
+    "reasoning": r"^\W*reasoning_effort\W* (is not|must be)|does not support thinking"
+    r"|encrypted content is not supported"
+    r"|(unsupported parameter|unrecognized request argument supplied): \W?reasoning[._]effort",
+    "sampling": r"unsupported (parameter|value): \W?(temperature|top_p)|(temperature|top_p)\W? is deprecated",
+    "schema": r"schema is too complex|grammar is too large|too many (optional )?parameters|output_config\.format"
+    r"|invalid schema for response_format|json_schema\W? is not supported|too many states for serving",
+    "caching": r"cache_control|prompt_cache|prompt caching",
+    "images": r"image input is not|support (image|multimodal|vision)|not a multimodal model|content must be a string"
+    r"|unknown variant \W?image_url|missing data required for image",
+}
+"""How servers word their refusal of something that a request can do without."""
 
 
 class _EncodedTurn(msgspec.Struct):
     """An assistant turn and its tool results, with what their encoding depends on."""
 
     position: int
-    results: Message | None
+    following: Message | None
     call_ids: list[str]
     data: bytes
 
@@ -53,16 +75,18 @@ class Writer(ABC):
     roles_must_alternate = False
     """A user turn can't follow tool results directly."""
 
-    def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect) -> None:
+    def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect, maker: Maker | None = None) -> None:
         self.spec, self.model, self.settings, self.dialect = spec, model, settings, dialect
-        self._cache_key = f"{spec} {self.history_field}"
+        self.family = family_of(model, maker)
+        self.refused: frozenset[Feature] = frozenset()
+        """What the server has refused. A name does not always tell a model's family, as with an Azure deployment."""
 
     @abstractmethod
     def options(self, request: Request) -> Json:
         """Every field of the body but the history. Those that are None are left out."""
 
     @abstractmethod
-    def user(self, parts: Sequence[Text | Image]) -> Json: ...
+    def user(self, parts: Sequence[Text | Media]) -> Json: ...
 
     @abstractmethod
     def assistant(self, turn: Message, results: Sequence[ToolResult]) -> list[Json]:
@@ -76,42 +100,183 @@ class Writer(ABC):
         """The endpoint's headers, with any that the protocol adds."""
         return given
 
+    def ended(self, turn: Message) -> Message:
+        """An assistant turn that a prompt follows, without what is valid only while a turn goes on."""
+        return turn
+
+    def mark_cache(self, item: Json) -> None:
+        """Mark an item of the history as the end of a prefix to cache."""
+        return
+
+    @property
+    def marks_cache(self) -> bool:
+        return False
+
+    @property
+    def server_efforts(self) -> tuple[Effort, ...]:
+        return EFFORTS
+
+    @property
+    def takes_pdf(self) -> bool:
+        return self.family.reads_pdf
+
+    @property
+    def result_media_types(self) -> tuple[str, ...]:
+        """What goes inside a tool's result. Other media follow the results, as a user's turn."""
+        return ()
+
+    @property
+    def effort(self) -> Effort | None:
+        """The nearest to the user's reasoning effort that the model and its server both take."""
+        wanted = self.settings.reasoning_effort
+        if wanted is None or "reasoning" in self.refused:
+            return None
+        return nearest_effort(wanted, tuple(level for level in self.family.efforts if level in self.server_efforts))
+
+    @property
+    def reasons(self) -> bool:
+        return self.family.reasons_by_default if self.effort is None else self.effort != "none"
+
+    def sampling(self, *, reasons: bool) -> Json:
+        """Those of `temperature` and `top_p` that the user gave and the model takes."""
+        when, temperature = self.family.sampling, self.settings.temperature
+        if when == "never" or (when == "without_reasoning" and reasons) or "sampling" in self.refused:
+            return {}
+        if self.family.maker == "anthropic" and temperature is not None:
+            return {"temperature": min(temperature, 1.0)}  # Claude takes only one of the two
+        return without_nones({"temperature": temperature, "top_p": self.settings.top_p})
+
+    @property
+    def provider_tools(self) -> bool:
+        """Whether the user has turned on any of the provider's own tools, such as its web search."""
+        return bool((self.settings.extra_body or {}).get("tools"))
+
+    def enforced_output(self, request: Request) -> OutputSpec | None:
+        """The request's output, if the model can be held to its schema."""
+        output, when = request.output, self.family.schema
+        if output is None or when == "never" or "schema" in self.refused:
+            return None
+        if when == "without_tools" and (request.tools or self.provider_tools):
+            return None
+        return output if is_within_limits(output.schema, self.family) else None
+
+    def cache_plan(self, request: Request) -> CachePlan:
+        is_left_to_user = not {"cache_control", "prompt_cache_options"}.isdisjoint(self.settings.extra_body or ())
+        if not self.marks_cache or is_left_to_user or "caching" in self.refused:
+            return CachePlan()
+        return plan_caching(request)
+
+    def note_refusal(self, error: ModelError) -> bool:
+        """If the error names something that requests can do without, they do so from now on."""
+        named = {feature for feature, words in _REFUSALS.items() if re.search(words, error.message, re.IGNORECASE)}
+        if error.kind != "bad_request":
+            named &= {"images"}  # llama.cpp refuses them with a 500, and OpenRouter with a 404
+        self.refused |= named
+        return bool(named)
+
+    def check_request(self, request: Request) -> None:
+        """Refuse media in a prompt that the model can't take. Those in a tool's result are described to it instead."""
+        for part in (part for turn in request.messages for part in turn.parts):
+            if isinstance(part, Media) and not self._takes(part):
+                if isinstance(part, Image) and self.family.image_types:
+                    advice = f"Convert it to one of: {', '.join(self.family.image_types)}."
+                elif isinstance(part, Image):
+                    advice = "It reads only text. Use a model that reads images."
+                else:
+                    advice = "Send its text, or use a model that reads PDFs, as OpenAI's, Claude and Gemini do."
+                raise UsageError(f"{self.spec} can't take {_described(part)}. {advice}")
+
+    def _takes(self, media: Media) -> bool:
+        if isinstance(media, Document):
+            return media.media_type == PDF and self.takes_pdf
+        return self.family.image_types is None or media.media_type in self.family.image_types
+
     def body(self, request: Request) -> bytes:
         options = encode(_merged(without_nones(self.options(request)), self.settings.extra_body or {}))
-        history = b",".join([*map(encode, self.preamble(request)), *self._history(request.messages)])
+        history = b",".join([*map(encode, self.preamble(request)), *self._history(request)])
         # The history is already bytes, so it is spliced in as the first field of the options' object.
         rest = b"}" if options == b"{}" else b"," + options[1:]
         return b'{"%b":[%b]%b' % (self.history_field.encode(), history, rest)
 
-    def _history(self, messages: Sequence[Message]) -> list[bytes]:
+    def _history(self, request: Request) -> list[bytes]:
+        messages = request.messages
+        key = f"{self.spec} {type(self)} {self.dialect} {self.family.maker} {self.refused}"  # what decides an encoding
         encoded: list[bytes] = []
         used_ids: set[str] = set()
         after_results = False
+        before_last_reply = 0
         for position, (turn, following) in enumerate(zip_longest(messages, messages[1:])):
             if turn.role == "assistant":
-                results = following if following and following.role == "tool" else None
-                assistant = self._encoded_assistant(turn, results, position, used_ids)
+                before_last_reply = len(encoded)
+                assistant = self._encoded_assistant(turn, following, position, used_ids, key)
                 encoded.append(assistant.data)
                 used_ids.update(assistant.call_ids)
                 after_results = bool(assistant.call_ids)
-            elif turn.role == "user" or _result_images(turn):
+                continue
+            if key not in turn.encodings:
+                parts = _prompt_parts(turn) if turn.role == "user" else self._media_after_results(turn)
+                turn.encodings[key] = encode(self.user(parts)) if parts else b""
+            if turn.encodings[key]:
                 if after_results and self.roles_must_alternate:
                     encoded += map(encode, self.assistant(NO_REPLY, ()))
                 after_results = False
-                if self._cache_key not in turn.encodings:
-                    turn.encodings[self._cache_key] = encode(self.user(_user_parts(turn)))
-                encoded.append(turn.encodings[self._cache_key])
+                encoded.append(turn.encodings[key])
+        plan = self.cache_plan(request)
+        if plan.before_last_reply and before_last_reply:
+            encoded[before_last_reply - 1] = self._with_cache_mark(encoded[before_last_reply - 1])
+        if plan.whole and messages[-1].role != "assistant":
+            encoded[-1] = self._with_cache_mark(encoded[-1])
         return encoded
 
-    def _encoded_assistant(self, turn: Message, results: Message | None, position: int, used: set[str]) -> _EncodedTurn:
+    def _with_cache_mark(self, encoded_items: bytes) -> bytes:
+        """Marks move with each step, so they are put on a copy and never into a turn's kept encoding."""
+        items = json.loads(b"[%b]" % encoded_items)
+        self.mark_cache(items[-1])
+        return b",".join(map(encode, items))
+
+    def _media_after_results(self, results: Message) -> list[Text | Media]:
+        parts: list[Text | Media] = []
+        for result in results.parts:
+            if isinstance(result, ToolResult):
+                shown = filter(self._can_show, result.media)
+                if media := [each for each in shown if each.media_type not in self.result_media_types]:
+                    parts += [Text(f"The tool {result.name} returned:"), *media]
+        return parts
+
+    def _can_show(self, media: Media) -> bool:
+        return self._takes(media) and not (isinstance(media, Image) and "images" in self.refused)
+
+    def _valid_result(self, result: ToolResult) -> ToolResult:
+        """The result with only the media that go inside it, and with a note for each that the model can't take."""
+        if not result.media:
+            return result
+        notes = [
+            f"[The tool also returned {_described(each)}, which this model can't take, so it is not shown.]"
+            for each in result.media
+            if not self._can_show(each)
+        ]
+        inside = tuple(
+            each for each in filter(self._can_show, result.media) if each.media_type in self.result_media_types
+        )
+        return msgspec.structs.replace(result, content="\n".join(filter(None, [result.content, *notes])), media=inside)
+
+    def _encoded_assistant(
+        self, turn: Message, following: Message | None, position: int, used: set[str], key: str
+    ) -> _EncodedTurn:
         # One Message may be in several histories, with other results or after other call ids.
-        cached: _EncodedTurn | None = turn.encodings.get(self._cache_key)
-        if cached and cached.position == position and cached.results is results and used.isdisjoint(cached.call_ids):
+        cached: _EncodedTurn | None = turn.encodings.get(key)
+        if (
+            cached
+            and cached.position == position
+            and cached.following is following
+            and used.isdisjoint(cached.call_ids)
+        ):
             return cached
-        valid = self._valid_turn(turn, position, used)
-        items = self.assistant(valid, _paired_results(valid.tool_calls, results))
-        encoded = _EncodedTurn(position, results, [call.id for call in valid.tool_calls], b",".join(map(encode, items)))
-        turn.encodings[self._cache_key] = encoded
+        results = following if following and following.role == "tool" else None
+        valid = self._valid_turn(self.ended(turn) if following and not results else turn, position, used)
+        items = self.assistant(valid, [*map(self._valid_result, _paired_results(valid.tool_calls, results))])
+        call_ids = [call.id for call in valid.tool_calls]
+        encoded = turn.encodings[key] = _EncodedTurn(position, following, call_ids, b",".join(map(encode, items)))
         return encoded
 
     def _valid_turn(self, turn: Message, position: int, used_ids: set[str]) -> Message:
@@ -134,7 +299,9 @@ class Writer(ABC):
             elif isinstance(part, Text) and part.text:
                 parts.append(Text(part.text))
         valid = Message("assistant", tuple(parts), turn.origin)
-        return valid if ids or valid.text.strip() else NO_REPLY
+        # A turn that the server paused may hold nothing but its own tools' blocks.
+        has_server_blocks = any(isinstance(part, Reasoning) and "block" in (part.opaque or ()) for part in parts)
+        return valid if ids or valid.text.strip() or has_server_blocks else NO_REPLY
 
 
 def _paired_results(calls: Sequence[ToolCall], results: Message | None) -> list[ToolResult]:
@@ -144,22 +311,17 @@ def _paired_results(calls: Sequence[ToolCall], results: Message | None) -> list[
     return [msgspec.structs.replace(next(given, unknown), call_id=call.id, name=call.name) for call in calls]
 
 
-def _user_parts(turn: Message) -> list[Text | Image]:
+def _prompt_parts(turn: Message) -> list[Text | Media]:
     """Providers refuse blank text, and a turn with no parts."""
-    parts = [part for part in turn.parts if isinstance(part, Image) or (isinstance(part, Text) and part.text.strip())]
-    return parts or _result_images(turn) or [Text("(empty message)")]
+    parts = [part for part in turn.parts if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())]
+    return parts or [Text("(empty message)")]
 
 
-def _result_images(turn: Message) -> list[Text | Image]:
-    """Not every protocol takes an image inside a tool's result, so such images follow the results as a user's turn."""
-    parts: list[Text | Image] = []
-    for part in turn.parts:
-        if isinstance(part, ToolResult) and part.media:
-            parts += [
-                Text(f"The tool {part.name} returned:"),
-                *(each for each in part.media if isinstance(each, Image)),
-            ]
-    return parts
+def _described(media: Media) -> str:
+    if isinstance(media, Image):
+        return f"an image ({media.media_type})"
+    kind = "a PDF" if media.media_type == PDF else f"a file of the type {media.media_type}"
+    return f"{kind} ({media.name})" if media.name else kind
 
 
 def _merged(body: Json, extra: Json) -> Json:
@@ -187,9 +349,15 @@ def without_nones(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def base64(image: Image) -> str:
-    return b64encode(image.data).decode()
+def base64(media: Media) -> str:
+    return b64encode(media.data).decode()
 
 
-def data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{base64(image)}"
+def data_url(media: Media) -> str:
+    return f"data:{media.media_type};base64,{base64(media)}"
+
+
+def file_name(document: Document) -> str:
+    """OpenAI requires a name, and tells a file's type by its ending."""
+    name = document.name or "document"
+    return name if name.lower().endswith(".pdf") else f"{name}.pdf"
