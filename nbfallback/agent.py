@@ -2,7 +2,7 @@
 
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from nbfallback.messages import Message, Request
 from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
 from nbfallback.providers.registry import default_model
+from nbfallback.providers.settings import read_settings
 from nbfallback.run import AsyncRunStream, Run, RunStream, execute, execute_blocking, warn_about
 from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from nbfallback.batch.progress import BatchProgress
+    from nbfallback.batch.rows import Rows
     from nbfallback.batch.scheduler import Batch
 
 OnProgress = Callable[["BatchProgress"], None]
@@ -45,7 +47,8 @@ class Agent:
             NBFALLBACK_MODEL. A follow-up inherits this, `tools` and `system` where they are None.
         tools: Functions that the model may call; see `tool`.
         system: The system prompt.
-        output: A pydantic model or dataclass that the answer must fit; see `Run.output`.
+        output: A type that the answer must fit, such as a pydantic model, a list or a `Literal`; see `Run.output`.
+        settings: Such as `{"temperature": 0}`, for every candidate. They override a model's own; see `resolve_model`.
         journal: A path, `":memory:"`, a PostgreSQL URL or a `Journal`.
         retries: More rounds over the candidates after all have failed.
         max_steps: Model responses that one run may have.
@@ -62,7 +65,8 @@ class Agent:
         *,
         tools: Iterable[Tool | Callable[..., Any]] | None = None,
         system: str | None = None,
-        output: type | None = None,
+        output: Any = None,
+        settings: Mapping[str, Any] | None = None,
         journal: PathLike | Journal | None = None,
         retries: int = 2,
         max_steps: int = 50,
@@ -74,6 +78,8 @@ class Agent:
     ) -> None:
         if not isinstance(system, str | None):
             raise UsageError(f"The system prompt is a string, not a {type(system).__name__}.")
+        read_settings(settings)  # so that a mistake is reported at once, even with no model yet
+        self._settings = dict(settings or {})
         self._chain = None if model is None else as_chain(model)
         self._toolbox = None if tools is None else make_toolbox(tools)
         self._system = None if system is None else well_formed(system)
@@ -106,6 +112,7 @@ class Agent:
             "tools": given_tools if self._toolbox else None,
             "system": self._system,
             "output": self._output.kind if self._output else None,
+            "settings": self._settings,
             "journal": self.journal,
             **asdict(self._options),
         }
@@ -139,7 +146,7 @@ class Agent:
             run_id: A name for the run. Without one, the id is a digest of the request.
             sample: Another number asks for another answer.
             after: The run, or the id of the run, that this one follows up.
-            attach: Paths of images and text files, or matplotlib figures.
+            attach: Paths of PDFs, images and text files, or values such as figures, images and tables.
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
         request = self._request(prompt_message(prompt, attach), run_id, sample, after)
@@ -201,9 +208,10 @@ class Agent:
 
     def map(
         self,
-        frame: "DataFrame",
+        frame: Any,
         template: str,
         *,
+        attach: str | Sequence[str] = (),
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
@@ -213,13 +221,15 @@ class Agent:
     ) -> "DataFrame":
         """One durable run a row. Running it again pays only for the rows that have no answer yet.
 
-        The result has the frame's index, and the columns `text` (or the output type's fields), `model`, `status`,
-        `error`, `cost` and `run_id`. A row's failure is that row's `error`; one that would hit every row is raised.
+        The result is a pandas DataFrame with the frame's index. Its columns are `text` (or the output type's fields,
+        or `output` for a type that has none), `model`, `status`, `error`, `cost` and `run_id`. A row's failure is
+        that row's `error`; one that would hit every row is raised.
         An interrupt saves the calls in flight, and a second cancels them. The rows so far are then `agent.partial`.
 
         Args:
-            frame: The rows.
+            frame: The rows: a pandas, polars or pyarrow table, or a list of dicts.
             template: The prompt, with `{column}` wherever a row's value goes.
+            attach: A column, or several, with each row's attachments: paths of files, or images.
             jobs: How many rows are worked on at once. Sync tools run in worker threads.
             sample: Another number asks for other answers.
             on_repeat: In place of the agent's, for this call.
@@ -227,19 +237,21 @@ class Agent:
             client: A Dask client, whose workers must share the journal.
             on_progress: Called with a `BatchProgress` as the batch goes on, and at its end.
         """
-        batch = self._batch(frame, template, variables, on_repeat, jobs=jobs, sample=sample, client=client)
+        rows = _rows(frame, template, variables, attach, on_progress)
+        batch = self._batch(rows, on_repeat, jobs=jobs, sample=sample, client=client)
         try:
             result = batch.run(on_progress or _ignore)
         finally:
             self.partial = batch.partial
-        _warn_about_unmade_writes(batch, on_progress)
+        _warn_about_rows(batch, result, on_progress)
         return result
 
     async def amap(
         self,
-        frame: "DataFrame",
+        frame: Any,
         template: str,
         *,
+        attach: str | Sequence[str] = (),
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
@@ -248,12 +260,13 @@ class Agent:
         on_progress: OnProgress | None = None,
     ) -> "DataFrame":
         """The async form of `map`. Cancelling it cancels the calls in flight."""
-        batch = self._batch(frame, template, variables, on_repeat, jobs=jobs, sample=sample, client=client)
+        rows = _rows(frame, template, variables, attach, on_progress)
+        batch = self._batch(rows, on_repeat, jobs=jobs, sample=sample, client=client)
         try:
             result = await batch.arun(on_progress or _ignore)
         finally:
             self.partial = batch.partial
-        _warn_about_unmade_writes(batch, on_progress)
+        _warn_about_rows(batch, result, on_progress)
         return result
 
     def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
@@ -262,17 +275,13 @@ class Agent:
         asked = proposed.state.request
         return Request(tuple(proposed.opening_messages()), asked.system, asked.tools, asked.output)
 
-    def _batch(
-        self, frame: Any, template: str, variables: Mapping[str, Any] | None, on_repeat: OnRepeat | None, **options: Any
-    ) -> "Batch":
-        # These import pandas, which a single run does without.
-        from nbfallback.batch.plan import Rows
-        from nbfallback.batch.scheduler import Batch
+    def _batch(self, rows: "Rows", on_repeat: OnRepeat | None, **options: Any) -> "Batch":
+        from nbfallback.batch.scheduler import Batch  # late: it imports pandas, which a single run does without
 
         self.partial, config = None, self._config
         if on_repeat is not None:
             config = replace(config, options=replace(config.options, on_repeat=on_repeat))
-        return Batch(self.journal, config, Rows(frame, template, variables), **options)
+        return Batch(self.journal, config, rows, **options)
 
     def _request(self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None) -> RunRequest:
         duplicate = 0 if self._options.replay else uuid.uuid4().hex
@@ -346,7 +355,7 @@ class Agent:
 
     def _make_config(self, chain: Chain, toolbox: Toolbox, system: str | None) -> AgentConfig:
         return AgentConfig(
-            chain=chain,
+            chain=chain.with_settings(self._settings) if self._settings else chain,
             tools=toolbox.by_name,
             undeclared=toolbox.undeclared,
             system=system or None,
@@ -367,8 +376,26 @@ def _ignore(progress: "BatchProgress") -> None:
     pass
 
 
-def _warn_about_unmade_writes(batch: "Batch", on_progress: OnProgress | None) -> None:
+def _rows(
+    frame: Any, template: str, variables: Mapping[str, Any] | None, attach: Any, on_progress: OnProgress | None
+) -> "Rows":
+    """Its notes are given before anything is paid for. A caller that follows the progress gets them there."""
+    from nbfallback.batch.rows import Rows
+
+    rows = Rows(frame, template, variables, attach)
+    for note in rows.notes if on_progress is None else ():
+        warnings.warn(note, NbfallbackWarning, stacklevel=3)
+    return rows
+
+
+def _warn_about_rows(batch: "Batch", result: "DataFrame", on_progress: OnProgress | None) -> None:
     """A caller that follows the progress has seen these rows counted."""
-    if batch.unmade_writes and on_progress is None:
+    if on_progress is not None:
+        return
+    if batch.unmade_writes:
         message = f"A call failed or waits for a decision in {plural(batch.unmade_writes, 'row')}: see `error`."
+        warnings.warn(message, NbfallbackWarning, stacklevel=3)
+    caveats = result["error"][result["status"] == "done"].dropna()
+    if len(caveats):
+        message = f"The answer has a caveat in {plural(len(caveats), 'row')}: see `error`. The first: {caveats.iloc[0]}"
         warnings.warn(message, NbfallbackWarning, stacklevel=3)

@@ -285,7 +285,7 @@ _COMMANDS = {
             Flag("prompt", "PROMPT", "sent as it is; - reads standard input"),
             *flags.REQUEST,
             # Unlike the magic's, it takes one file at a time, so that the prompt can follow it.
-            Flag("--attach", "FILE", "an image or a text file; may be repeated", repeats=True),
+            Flag("--attach", "FILE", "a PDF, an image or a text file; may be repeated", repeats=True),
             _JOURNAL,
         ],
         flags.MODEL_SECTIONS,

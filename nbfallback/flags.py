@@ -8,13 +8,14 @@ import argparse
 import json
 import keyword
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nbfallback.errors import UsageError
-from nbfallback.text import did_you_mean
+from nbfallback.text import INVISIBLE, as_typed, did_you_mean, odd_characters
 
 if TYPE_CHECKING:
     from nbfallback.fallback.chain import Chain
@@ -61,7 +62,7 @@ REQUEST = (
 )
 CELL_REQUEST = (
     Flag("--system-var", "VARIABLE", "the system prompt, from a variable"),
-    Flag("--attach", "FILE", "images, text files, or variables with figures", nargs="+", repeats=True),
+    Flag("--attach", "FILE", "files, or variables such as figures; with --each, columns", nargs="+", repeats=True),
     Flag("--raw", None, "insert no variables"),
     Flag("--dry-run", None, "show what would be sent, and send nothing"),
 )
@@ -70,7 +71,7 @@ TOOLS_AND_OUTPUT = (
     Flag(
         "--on-repeat", "ANSWER", "approve or reuse each write that may repeat one", choices=("ask", "approve", "reuse")
     ),
-    Flag("--schema", "CLASS", "a pydantic model or dataclass that the answer must fit"),
+    Flag("--schema", "TYPE", "what the answer must fit: a class, bool, list[Label]..."),
     Flag("--out", "VARIABLE", "keep the Run in this variable", short="-o"),
     Flag("--format", "FORMAT", "markdown, text, json, or code for a new cell", short="-f", choices=FORMATS),
     Flag("--background", None, "free the kernel; the cell gets a Stop button"),
@@ -113,7 +114,7 @@ FALLBACK = (
 )
 INJECT = Flag("--inject", "[MODEL=]FAULT", "break a model on purpose, as in 429 or stall", repeats=True)
 TIMEOUTS = (
-    Flag("--timeout", "SECONDS", "wait for a model's first output (120)", float),
+    Flag("--timeout", "SECONDS", "wait for a model's first output (120; local servers 600)", float),
     Flag("--idle-timeout", "SECONDS", "wait for more output after that (300)", float),
 )
 # Each is passed to `Agent` under its own name.
@@ -160,6 +161,7 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(*flag.spellings, **_argparse_options(flag))
 
     def parse_known_args(self, args: Sequence[str], namespace: Any = None) -> tuple[Options, list[str]]:  # type: ignore[override]
+        args = [self._as_typed(word) for word in args]
         # Unknown flags are looked for first, because argparse would report what a mistyped flag has left missing.
         for word in args:
             name = word.partition("=")[0]
@@ -175,13 +177,18 @@ class Parser(argparse.ArgumentParser):
                 raise UsageError(f"{value!r} is not one of {', '.join(flag.choices)}.{hint}")
         return options, others
 
+    def _as_typed(self, word: str) -> str:
+        """A shell hands over a pasted flag with whatever dashes it has."""
+        name, equals, value = word.partition("=")
+        return retyped(name) + equals + value if retyped(name) in self.spellings else word
+
     def refuse_flag(self, name: str) -> NoReturn:
         is_one_letter = len(name) <= 2  # and so equally near to every other short flag
         hint = "" if is_one_letter else did_you_mean(name, self.spellings)
-        raise UsageError(f"There is no flag {name}.{hint or self.advice}")
+        raise UsageError(f"There is no flag {name}.{odd_characters(name)}{hint or self.advice}")
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[:1].upper()}{message[1:]}.{self.advice}")
+        raise UsageError(f"{message[:1].upper()}{message[1:]}.{odd_characters(message)}{self.advice}")
 
 
 def _argparse_options(flag: Flag) -> dict[str, Any]:
@@ -196,8 +203,8 @@ def _argparse_options(flag: Flag) -> dict[str, Any]:
 
 
 def split_line(line: str) -> list[str]:
-    """The words of a magic's line as a shell would read them, with nothing expanded."""
-    words = shlex.shlex(line, posix=True)
+    """The words of a magic's line as a shell would read them, with nothing expanded, and with pasting undone."""
+    words = shlex.shlex("".join(_retyped_pieces(line)), posix=True)
     words.whitespace_split = True
     words.commenters = ""
     if os.name == "nt":
@@ -206,8 +213,62 @@ def split_line(line: str) -> list[str]:
         return list(words)
     except ValueError:
         raise UsageError(
-            "The first line has an open quote, or ends in a backslash. Flags go on that one line, the prompt below."
+            f"The line of flags has an open quote, or ends in a backslash.{odd_characters(line)}"
         ) from None
+
+
+_PIECE = re.compile(
+    r"""
+      (?P<space>\s++)
+    | (?P<quoted>"(?:[^"\\]|\\.)*+" | '[^']*+' | \\.)
+    | (?<![^\s=＝])(?:[“”„«»＂"](?P<double>.{0,9999}?)[“”«»＂"] | [‘’‚＇'](?P<single>.{0,9999}?)[‘’＇'])(?=\s|$)
+    | (?P<bare>[^\s"'\\=＝]++[=＝]? | .)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# From the start of a type with brackets or a bar, up to the next flag or model.
+_TYPE = re.compile(r"""[\w.]++\s*+[\[|](?:"[^"]*+"|'[^']*+'|.)*?(?=\s++(?:[-–—]++[A-Za-z]|[\w-]++/)|\s*+$)""")
+_INVISIBLE_EDGES = re.compile(rf"(?<![^\s=]){INVISIBLE}++|(?<!{INVISIBLE}){INVISIBLE}++(?!\S)")
+_DASHES = re.compile(r"-++(?=[A-Za-z])")
+_TAKE_ANY_TEXT = ("--system", "--stop", "--result", "--search", "--attach", "--journal", "--run", "--after")
+
+
+def retyped(word: str) -> str:
+    """A word as it was before a web page or a word processor changed it. They make one long dash of `--`."""
+    typed = as_typed(word)
+    dashes = _DASHES.match(typed)
+    if typed == word or not dashes:
+        return typed
+    name = typed[dashes.end() :]
+    return f"-{name}" if len(name.removesuffix("=")) == 1 else f"--{name}"
+
+
+def _retyped_pieces(line: str) -> Iterator[str]:
+    """The line in a shell's own spelling. What is quoted, and any text or path, keeps its characters."""
+    line = _INVISIBLE_EDGES.sub("", line)
+    at, flag, words_since_flag = 0, "", 0
+    while piece := _PIECE.match(line, at):
+        starts_word = at == 0 or line[at - 1].isspace()
+        at = piece.end()
+        is_text = flag in _TAKE_ANY_TEXT and (words_since_flag <= 1 or flag == "--attach")
+        if piece["space"]:
+            words_since_flag += 1
+            yield " "
+        elif piece["quoted"]:
+            yield piece[0]
+        elif not piece["bare"]:
+            yield shlex.quote(piece["double"] or piece["single"] or "")
+        elif starts_word and _DASHES.match(retyped(piece[0])):
+            flag = retyped(piece[0]).removesuffix("=")
+            words_since_flag = int(piece[0].endswith(("=", "＝")))
+            yield retyped(piece[0])
+        elif flag == "--schema" and (kind := _TYPE.match(line, piece.start())):
+            at, flag = kind.end(), ""
+            yield shlex.quote(kind[0])  # A type such as Literal["a", "b"] needs no quotes round it.
+        elif is_text:
+            yield piece[0]
+        else:
+            yield retyped(piece[0])
 
 
 def split_commas(values: Iterable[str] | None) -> list[str]:
@@ -308,7 +369,8 @@ def _model_settings(options: Options) -> dict[str, Any]:
         try:
             settings["extra_body"] = json.loads(settings["extra_body"])
         except (ValueError, RecursionError):
-            raise UsageError("""--extra-body takes JSON in single quotes, as in '{"top_k": 5}'.""") from None
+            odd = odd_characters(settings["extra_body"])
+            raise UsageError("""--extra-body takes JSON in single quotes, as in '{"top_k": 5}'.""" + odd) from None
     return settings
 
 

@@ -3,22 +3,23 @@ r"""Prompts: templates with `{placeholders}`, and attachments. A template is par
 - `{name}`, `{df.shape}`, `{d["k"]}` and `{share:.1%}` insert a value, which is never expanded again.
 - `{{name}}` is `{name}` as text. Other braces, as in JSON, LaTeX and code, stay as typed.
 - Inside a code fence, only a placeholder that is alone on its line, and defined, is filled.
+- In a batch, a column is never sent unfilled by mistake. It is filled in code too, and what may be either is refused.
 """
 
-import io
-import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from copy import copy
-from pathlib import Path
+from difflib import get_close_matches
 from typing import Any, NamedTuple, Self
 
 from nbfallback.errors import NbfallbackError, UsageError
-from nbfallback.messages import LONGEST_PROMPT, Image, Message, Text
-from nbfallback.text import clip, did_you_mean, nearest_file, well_formed
+from nbfallback.messages import LONGEST_PROMPT, Media, Message, Text
+from nbfallback.text import as_typed, clip, did_you_mean, well_formed
 from nbfallback.values import as_text
+from nbfallback.values.attachments import attachment_parts
 
 LONGEST_TEMPLATE = 2_000_000
+Note = Callable[[str], None]
 
 # Every repeat that can fail is bounded, so that time is linear in the template's length.
 _NAME = r"[^\W\d]\w{0,199}"
@@ -32,10 +33,11 @@ _PATH = re.compile(rf"(?P<root>{_NAME})(?P<path>(?:{_LOOKUP.pattern})*+)(?::(?P<
 _EXPRESSION = re.compile(rf"({_NAME})(?:\.{_NAME})*+(?:[(\[].*|![rsa])")
 _QUOTED = re.compile(rf"\{{({_NAME})\}}")
 _GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}"
+_F_STRING = re.compile(r"""\b(?:[fF]r?|r[fF])(?:"[^"\n]{0,500}+"|'[^'\n]{0,500}+')""")
 _PROSE = re.compile(
     rf"""
       (?<!`)(?P<ticks>`{{1,3}}+)(?!`)(?P<span>[^\n]{{1,500}}?)(?<!`)(?P=ticks)(?!`)  # a code span
-    | \b(?:[fF]r?|r[fF])(?:"[^"\n]{{0,500}}+"|'[^'\n]{{0,500}}+')                    # an f-string
+    | {_F_STRING.pattern}
     | \$\$[^$]{{1,2000}}+\$\$ | \$(?![\s{{\d)/,.])[^$\n]{{1,300}}+(?<!\s)\$(?![\w{{])    # formulas
     | \\\((?:[^\\]|\\[^()]){{1,500}}+\\\) | \\\[(?:[^\\]|\\[^\[\]]){{1,2000}}+\\\]
     | (?:\\(?![nt]\{{)[A-Za-z]++\*?(?:\[[^\]\n]{{0,50}}+\])?[_^]?|\^|\b[A-Za-z]_)
@@ -47,6 +49,9 @@ _PROSE = re.compile(
 )
 _FENCE = re.compile(r"^[ \t]*+(`{3,}+(?=[^`\n]*+$)|~{3,}+)(.*)$", re.MULTILINE)
 _ALONE = re.compile(r"^[ \t]*+(?:\{\{(?P<escaped>[^{}\n]++)\}\}|\{(?P<inside>[^{}\n]++)\})(?=[ \t\r]*+$)", re.MULTILINE)
+_BRACED = re.compile(r"\{\{(?P<escaped>[^{}\n]{1,200}+)\}\}|[{｛](?P<inside>[^{}｛｝\n]{1,200}+)[}｝]")
+_WITH_UNKNOWN_FORMAT = re.compile(r"([^:|=]++)[:|=][^\s,'\"]*+|(\w++)\s*+\|.*")
+MOST_SPELLING_CHECKS = 200
 _WAYS_OUT = "To send it as typed, double the braces (or, in a cell, use --raw)."
 
 
@@ -59,8 +64,8 @@ class _Placeholder(NamedTuple):
     fenced: bool = False
     is_code: bool = False
     """A call or a slice: it is refused if it was meant as a placeholder, and is text if not."""
-    quoted: bool = False
-    """It is in a code span or a formula, so it stays, but the user may have meant otherwise."""
+    remark: str = ""
+    """If there is one, the text stays as typed. The user may have meant otherwise, and so is told."""
 
 
 def _ignore(note: str) -> None:
@@ -68,9 +73,9 @@ def _ignore(note: str) -> None:
 
 
 class Template:
-    """A parsed prompt. `names` are further placeholders that are no Python names, such as the column `unit price`."""
+    """A parsed prompt. `columns` are those of a batch, and need not be Python names: `unit price` is one."""
 
-    def __init__(self, source: str, names: Iterable[str] = ()) -> None:
+    def __init__(self, source: str, columns: Iterable[str] = ()) -> None:
         if not isinstance(source, str):
             raise UsageError(f"A prompt is a string, not a {type(source).__name__}.")
         if len(source) > LONGEST_TEMPLATE:
@@ -79,19 +84,24 @@ class Template:
                 "Put long text in a variable, and insert that."
             )
         self.source = source
-        self._known = frozenset(names)
-        self.parts = list(self._parse()) if "{" in source else [source]
+        self._columns = frozenset(columns)
+        self._spelling_checks = 0
+        self.parts = list(self._parse()) if "{" in source or "｛" in source else [source]
         placeholders = [
-            part for part in self.parts if isinstance(part, _Placeholder) and not (part.is_code or part.quoted)
+            part for part in self.parts if isinstance(part, _Placeholder) and not (part.is_code or part.remark)
         ]
         self.names: tuple[str, ...] = tuple(dict.fromkeys(part.root for part in placeholders))
         """The root names that it uses, in order."""
 
-    def render(self, variables: Mapping[str, Any], note: Callable[[str], None] = _ignore) -> str:
-        """The prompt. `note` hears what the user should know, such as that a table was abridged."""
+    def render(self, variables: Mapping[str, Any], note: Note = _ignore, media: list[Media] | None = None) -> str:
+        """The prompt. `note` hears what the user should know, such as that a table was abridged.
+
+        `media` gets the images and PDFs that the prompt names. They are to be its first attachments.
+        """
         pieces, size = [], 0
+        media = [] if media is None else media
         for part in self.parts:
-            pieces.append(part if isinstance(part, str) else _fill(part, variables, note))
+            pieces.append(part if isinstance(part, str) else _fill(part, variables, note, media))
             size += len(pieces[-1])
             if size > LONGEST_PROMPT:
                 raise UsageError(
@@ -100,12 +110,17 @@ class Template:
         return "".join(pieces)
 
     def partial(
-        self, variables: Mapping[str, Any], later: Container[str], note: Callable[[str], None] = _ignore
+        self,
+        variables: Mapping[str, Any],
+        later: Container[str],
+        note: Note = _ignore,
+        media: list[Media] | None = None,
     ) -> Self:
         """A copy with all placeholders filled but those whose root is in `later`, to render many times."""
-        copied = copy(self)
+        copied, media = copy(self), [] if media is None else media
         copied.parts = [
-            part if isinstance(part, str) or part.root in later else _fill(part, variables, note) for part in self.parts
+            part if isinstance(part, str) or part.root in later else _fill(part, variables, note, media)
+            for part in self.parts
         ]
         copied.names = tuple(name for name in self.names if name in later)
         return copied
@@ -118,19 +133,72 @@ class Template:
                 placeholder = self._placeholder(found[group], fenced) if found[group] else None
                 if placeholder:
                     braces = 2 if group == "escaped" else 1
-                    yield text[at : found.start(group) - braces]
+                    yield from self._with_columns(text[at : found.start(group) - braces], fenced)
                     yield placeholder.source if group == "escaped" else placeholder
                     at = found.end()
-                elif not found[group]:
-                    yield from _quoted_names(found)
-            yield text[at:]
+                elif not fenced:
+                    if not (found[group] or found["span"]):
+                        self._refuse_columns_in(found[0])
+                    yield from (each for each in _remarks(found) if each.root not in self._columns)
+            yield from self._with_columns(text[at:], fenced)
+
+    def _with_columns(self, text: str, fenced: bool) -> Iterator[str | _Placeholder]:
+        """Text that would stay as typed, were it not for the columns that it names."""
+        at = 0
+        for f_string in _F_STRING.findall(text) if self._columns else ():
+            self._refuse_columns_in(f_string)
+        for found in _BRACED.finditer(text) if self._columns else ():
+            inside = found["escaped"] or found["inside"]
+            column = self._column(inside)
+            meant = column.root if column else self._nearest_column(inside)
+            if meant is None:
+                continue
+            yield text[at : found.start()]
+            at = found.end()
+            is_spaced = inside != inside.strip() and inside not in self._columns
+            if found["escaped"] and (fenced or not is_spaced):
+                yield f"{{{inside}}}"
+            elif column and not found["escaped"] and not (fenced and is_spaced):
+                yield column
+            else:
+                raise UsageError(
+                    f"The prompt has {found[0]}, which is not how a column is named. Did you mean {{{meant}}}? "
+                    f"To send braces as typed, double them{'' if fenced else ', with no spaces inside'}."
+                )
+        yield text[at:]
+
+    def _column(self, inside: str) -> _Placeholder | None:
+        for spelling in (inside, inside.strip(), as_typed(inside).strip()):
+            placeholder = self._placeholder(spelling, fenced=False)
+            if placeholder and placeholder.root in self._columns:
+                return placeholder
+        return None
+
+    def _nearest_column(self, inside: str) -> str | None:
+        """For a misspelling such as `{unit prise}` or `{text:s}`. JSON, such as `{text: "..."}`, is none."""
+        if formatted := _WITH_UNKNOWN_FORMAT.fullmatch(inside.strip()):
+            inside = formatted[1] or formatted[2]
+        self._spelling_checks += 1
+        if self._spelling_checks > MOST_SPELLING_CHECKS or re.search(r"""^\s*["']|: """, inside):
+            return None
+        spellings = {name.lower(): name for name in sorted(self._columns)}
+        near = get_close_matches(inside.strip().lower(), spellings, n=1, cutoff=0.8)
+        return spellings[near[0]] if near else None
+
+    def _refuse_columns_in(self, formula: str) -> None:
+        for found in _BRACED.finditer(formula) if self._columns else ():
+            if found["inside"] and self._column(found["inside"]):
+                raise UsageError(
+                    f"{found[0]} names a column, but {clip(formula, 60)} looks like a formula or an f-string. "
+                    "Move it out to insert the value, or double its braces to send it as typed."
+                )
 
     def _placeholder(self, inside: str, fenced: bool) -> _Placeholder | None:
         source = f"{{{inside}}}"
-        if inside in self._known:
+        if inside in self._columns:
             return _Placeholder(source, inside, fenced=fenced)
         for name, _, format in (inside.partition(":"), inside.rpartition(":")):
-            if name in self._known and _FORMAT.fullmatch(format):
+            if name in self._columns and _FORMAT.fullmatch(format):
                 return _Placeholder(source, name, format=format, fenced=fenced)
         if path := _PATH.fullmatch(inside):
             lookups = tuple(_lookup(*groups) for groups in _LOOKUP.findall(path["path"]))
@@ -145,12 +213,18 @@ def _lookup(attribute: str, index: str, double_quoted: str, single_quoted: str) 
     return False, int(index) if index else double_quoted or single_quoted
 
 
-def _quoted_names(found: re.Match[str]) -> list[_Placeholder]:
-    """The names in a code span, a formula or an f-string. They add no text, but may earn a note."""
-    if not found["span"]:
-        return [_Placeholder("", name, quoted=True) for name in _QUOTED.findall(found[0]) if len(name) > 2]
-    alone = _QUOTED.fullmatch(found["span"])
-    return [_Placeholder(found[0], alone[1], quoted=True)] if alone else []
+def _remarks(found: re.Match[str]) -> list[_Placeholder]:
+    """The names in text that stays as typed. They add no text, but earn a note if they are defined."""
+    if found["span"]:
+        names = _QUOTED.findall(found["span"]) if _QUOTED.fullmatch(found["span"]) else []
+        remark = "`{name}` is in backticks, so it was sent as typed. Remove them to insert the value."
+    elif inside := found["inside"] or found["escaped"]:
+        names = _QUOTED.findall(f"{{{inside.strip()}}}")
+        remark = f"{found[0]} has spaces inside, so it was sent as typed. Write {{name}} to insert the value."
+    else:
+        names = [name for name in _QUOTED.findall(found[0]) if len(name) > 2]
+        remark = "{name} looks like part of a formula or of code, so it was sent as typed. Put a space before it."
+    return [_Placeholder("", name, remark=remark.replace("{name}", f"{{{name}}}")) for name in names]
 
 
 def _split_fences(source: str) -> Iterator[tuple[str, bool]]:
@@ -164,13 +238,11 @@ def _split_fences(source: str) -> Iterator[tuple[str, bool]]:
     yield source[at:], bool(opening)
 
 
-def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Callable[[str], None]) -> str:
+def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Note, media: list[Media]) -> str:
     source, root = placeholder.source, placeholder.root
-    if placeholder.quoted:
-        if root in variables and source:
-            note(f"{source} is in backticks, so it was sent as typed. Remove them to insert the value.")
-        elif root in variables:
-            note(f"{{{root}}} looks like part of a formula or of code, so it was sent as typed. Put a space before it.")
+    if placeholder.remark:
+        if root in variables:
+            note(placeholder.remark)
         return ""
     if placeholder.is_code:
         if root in variables or root in ("len", "sum", "min", "max", "round", "sorted", "list", "str"):
@@ -182,15 +254,15 @@ def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Callabl
             raise UsageError(f"The prompt has {source}, but {root!r} is not defined.{hint} {_WAYS_OUT}")
         note(f"{source} in the code block was sent as typed: {root!r} is not defined.")
         return source
-    return _insert(placeholder, variables[root], note)
+    return _insert(placeholder, variables[root], note, media)
 
 
-def _insert(placeholder: _Placeholder, value: Any, note: Callable[[str], None]) -> str:
+def _insert(placeholder: _Placeholder, value: Any, note: Note, media: list[Media]) -> str:
     source = placeholder.source
     try:
         for is_attribute, key in placeholder.lookups:
             value = getattr(value, key) if is_attribute else value[key]
-        return format(value, placeholder.format) if placeholder.format else as_text(value, source, note)
+        return format(value, placeholder.format) if placeholder.format else as_text(value, source, note, media)
     except NbfallbackError:
         raise
     except Exception as error:
@@ -204,16 +276,6 @@ def _insert(placeholder: _Placeholder, value: Any, note: Callable[[str], None]) 
         ) from None
 
 
-LARGEST_ATTACHMENT = 20 * 2**20
-_IMAGE_TYPES = {
-    (0, b"\x89PNG\r\n\x1a\n"): "image/png",
-    (0, b"\xff\xd8\xff"): "image/jpeg",
-    (0, b"GIF87a"): "image/gif",
-    (0, b"GIF89a"): "image/gif",
-    (8, b"WEBPVP8"): "image/webp",
-}
-
-
 def prompt_message(prompt: str, attach: Any = ()) -> Message:
     """The user's turn: a finished prompt, and one attachment or a list of them."""
     if not isinstance(prompt, str):
@@ -222,60 +284,4 @@ def prompt_message(prompt: str, attach: Any = ()) -> Message:
         raise UsageError("The prompt is empty. Write what the model should do.")
     if len(prompt) > LONGEST_PROMPT:
         raise UsageError(f"The prompt has {len(prompt):,} characters; the limit is {LONGEST_PROMPT:,}. Send less.")
-    sources = attach if isinstance(attach, list | tuple) else [attach]
-    return Message("user", (Text(well_formed(prompt)), *_attachments(sources)))
-
-
-def _attachments(sources: Iterable[Any]) -> Iterator[Text | Image]:
-    size = 0
-    for part in map(_attachment, sources):
-        size += len(part.data if isinstance(part, Image) else part.text)
-        if size > LARGEST_ATTACHMENT:
-            raise UsageError(f"Together the attachments are over {LARGEST_ATTACHMENT // 2**20} MB. Attach fewer.")
-        yield part
-
-
-def _attachment(source: Any) -> Text | Image:
-    """A path to an image or a text file, an image's bytes, or a matplotlib figure or axes."""
-    if isinstance(source, Text | Image):
-        return source
-    if isinstance(source, str | os.PathLike):
-        return _from_file(Path(os.path.expanduser(source)))
-    if isinstance(source, bytes) and (image := _as_image(source, "The image")):
-        return image
-    figure = getattr(source, "figure", source)
-    if hasattr(figure, "savefig"):
-        png = io.BytesIO()
-        figure.savefig(png, format="png", metadata={"Software": None})  # Its version would change the run's id.
-        return _attachment(png.getvalue())
-    raise UsageError(
-        f"This {type(source).__name__} can't be attached. Give a path, a matplotlib figure, "
-        "or the bytes of a PNG, JPEG, GIF or WebP image."
-    )
-
-
-def _as_image(data: bytes, name: str) -> Image | None:
-    if len(data) > LARGEST_ATTACHMENT:
-        raise UsageError(f"{name} is over the limit of {LARGEST_ATTACHMENT // 2**20} MB. Attach a smaller part.")
-    kinds = (kind for (offset, magic), kind in _IMAGE_TYPES.items() if data.startswith(magic, offset))
-    return next((Image(kind, data) for kind in kinds), None)
-
-
-def _from_file(path: Path) -> Text | Image:
-    try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_ATTACHMENT + 1)
-    except OSError as error:
-        hint = nearest_file(path) if isinstance(error, FileNotFoundError) else ""
-        raise UsageError(f"{path} can't be attached: {error.strerror}.{hint}") from None
-    except ValueError as error:
-        raise UsageError(f"{str(path)!r} can't be attached: {error}.") from None
-    if image := _as_image(data, str(path)):
-        return image
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UsageError(f"{path} is neither UTF-8 text nor a PNG, JPEG, GIF or WebP image. Save it as one.")
-    return Text(f"\n\n<file name={path.name!r}>\n{text.rstrip()}\n</file>")
+    return Message("user", (Text(well_formed(prompt)), *attachment_parts(attach)))

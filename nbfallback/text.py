@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
 LONGEST_JSON = 20_000
 """Longer JSON is shown as it is, because parsing it for every redraw would be slow."""
+INVISIBLE = "[\xad\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+"""A pattern for soft hyphens, zero-width spaces and marks of direction."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,6 +23,21 @@ def well_formed(text: str) -> str:
 def printable(text: str) -> str:
     """Replace the characters that could steer a terminal, or reorder what a user is asked to approve."""
     return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def as_typed(text: str) -> str:
+    """Undo what web pages and word processors do to code: wide letters, odd spaces and dashes, invisible marks."""
+    if text.isascii():
+        return text
+    visible = re.sub(INVISIBLE, "", unicodedata.normalize("NFKC", text))
+    return "".join("-" if unicodedata.category(char) == "Pd" or char == "\N{MINUS SIGN}" else char for char in visible)
+
+
+def odd_characters(text: str) -> str:
+    """A sentence, with a leading space, that names the first characters outside ASCII. Empty when there are none."""
+    odd = list(dict.fromkeys(char for char in text if not char.isascii()))
+    names = [f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip() for char in odd]
+    return f" It holds {first_few(names, 3)}, which may have come with pasting." if odd else ""
 
 
 def clip(text: str, limit: int, *, say_rest: bool = False) -> str:

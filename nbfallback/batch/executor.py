@@ -25,8 +25,7 @@ from nbfallback.errors import (
 )
 from nbfallback.events import AttemptEnded, Event
 from nbfallback.fallback.health import CircuitBreaker
-from nbfallback.messages import Attempt
-from nbfallback.prompts import prompt_message
+from nbfallback.messages import Attempt, Message
 from nbfallback.run import Run, execute
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import BatchScope, Budget, Gate, RunContext
@@ -54,7 +53,7 @@ class BatchConfig(NamedTuple):
 
 
 class RowRequest(NamedTuple):
-    prompt: str
+    message: Message
     duplicate: int | str
     was_done: bool
     is_new: bool
@@ -122,11 +121,10 @@ class BatchExecutor:
             replay_only=config.replay_only,
         )
         try:
-            message = prompt_message(row.prompt)
             proposed = propose(
                 self.store,
                 config.agent,
-                message,
+                row.message,
                 sample=config.sample,
                 batch=config.id,
                 batch_name=config.name,

@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -16,8 +17,9 @@ from msgspec.structs import replace
 
 from nbfallback import clock
 from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
-from nbfallback.batch.plan import Job, Plan, Rows
+from nbfallback.batch.plan import Job, Plan
 from nbfallback.batch.progress import BatchProgress, ProgressCounter
+from nbfallback.batch.rows import Rows
 from nbfallback.batch.table import table
 from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_number
@@ -225,13 +227,21 @@ class Batch:
     async def _run_job(self, job: Job) -> None:
         gate, outcome = RowGate(self._executor), RowOutcome("interrupted")
         try:
-            row = RowRequest(self._rows.prompt(job.position), job.duplicate, job.was_done, is_new=not job.tried_at)
-            outcome = await self._executor.run_row(row, gate) or outcome
+            outcome = await self._run_row(job, gate) or outcome
         except RunBusyError:
             self._busy.append((clock.monotonic() + BUSY_SECONDS, job))
             outcome = RowOutcome("pending")
         finally:
             self._settle(job, outcome, CostTotal(gate.attempts))
+
+    async def _run_row(self, job: Job, gate: RowGate) -> RowOutcome | None:
+        read = partial(self._rows.message, job.position)
+        try:
+            message = await in_worker_thread(read) if self._rows.reads_files else read()
+        except UsageError as error:  # Its file has gone since the batch began.
+            return RowOutcome("failed", error=str(error))
+        row = RowRequest(message, job.duplicate, job.was_done, is_new=not job.tried_at)
+        return await self._executor.run_row(row, gate)
 
     def _settle(self, job: Job, outcome: RowOutcome, counted: CostTotal) -> None:
         """`counted` is what the row has spent in this call, which the budget has seen."""

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import pandas as pd
 
 from nbfallback.batch.plan import Job
+from nbfallback.output import FIELD
 from nbfallback.runner.config import AgentConfig
 from nbfallback.store.tables import frame
 
@@ -32,9 +33,10 @@ def table(index: "pd.Index[Any]", job_of_row: Sequence[Job], agent: AgentConfig)
         result["replayed"] = pd.Series([job.outcome.replayed for job in jobs], dtype=bool)
     if agent.output:
         del result["text"]
-        fields, reserved = _fields(agent.output.kind), set(result.columns)
+        is_record, reserved = agent.output.is_record, set(result.columns)
+        fields = _fields(_bare(agent.output.kind)) if is_record else {FIELD: agent.output.kind}
         for at, (name, kind) in enumerate(fields.items()):
-            values = [_get(job.value, name) for job in jobs]
+            values = [_cell(_get(job.value, name) if is_record else job.value) for job in jobs]
             result.insert(at, _column_name(name, fields, reserved), _column(values, kind))
     result.index = index
     return result
@@ -43,6 +45,7 @@ def table(index: "pd.Index[Any]", job_of_row: Sequence[Job], agent: AgentConfig)
 def _fields(kind: Any) -> dict[str, Any]:
     if hasattr(kind, "model_fields"):
         return {name: field.annotation for name, field in kind.model_fields.items()}
+    kind = get_origin(kind) or kind  # as for Page[int]
     hints = typing.get_type_hints(kind, localns={kind.__name__: kind})
     if dataclasses.is_dataclass(kind):
         return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
@@ -57,7 +60,10 @@ def _column_name(field: str, fields: Mapping[str, Any], reserved: set[str]) -> s
 
 
 def _get(answer: Any, field: str) -> Any:
-    value = answer.get(field) if isinstance(answer, dict) else getattr(answer, field, None)
+    return answer.get(field) if isinstance(answer, dict) else getattr(answer, field, None)
+
+
+def _cell(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
@@ -78,18 +84,21 @@ def _bare(kind: Any) -> Any:
     """The type without constraints, and without the None that every column can hold."""
     if get_origin(kind) is Annotated:
         return _bare(get_args(kind)[0])
+    for attribute in ("__value__", "__supertype__"):  # of a `type` alias, and of a NewType
+        if not isinstance(kind, type) and hasattr(kind, attribute):
+            return _bare(getattr(kind, attribute))
     if get_origin(kind) in (typing.Union, types.UnionType):
-        members = {_bare(member) for member in get_args(kind) if member is not types.NoneType}
-        if members == {int, float}:
-            return float
-        return members.pop() if len(members) == 1 else object
+        members = [_bare(member) for member in get_args(kind) if member is not types.NoneType]
+        if all(member == members[0] for member in members):
+            return members[0]
+        return float if all(member in (int, float) for member in members) else object
     return kind
 
 
 def _dtype(kind: Any) -> Any:
     is_enum = isinstance(kind, enum.EnumType)
     if not (is_enum or get_origin(kind) is Literal):
-        return _DTYPES.get(kind, object)
+        return _DTYPES.get(kind, object) if isinstance(kind, type) else object
     listed = kind if is_enum else get_args(kind)
     choices = [getattr(choice, "value", choice) for choice in listed if choice is not None]
     kinds = {type(choice) for choice in choices}

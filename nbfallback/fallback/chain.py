@@ -1,7 +1,8 @@
 """A list of candidates that is itself a model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from nbfallback.providers.model import (
     identity_of,
     is_simulated,
     price_of,
+    with_settings,
 )
 from nbfallback.providers.registry import resolve_model
 
@@ -60,6 +62,9 @@ class Chain:
 
     def only(self, label: str) -> "Chain":
         return Chain(candidate for candidate in self.candidates if candidate.label == label)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Chain":
+        return Chain(replace(each, model=with_settings(each.model, settings)) for each in self.candidates)
 
     def with_health(self, health: CircuitBreaker | None) -> "Chain":
         """A copy that skips the candidates which `health` knows to be down."""

@@ -4,12 +4,14 @@ A flag comes first, then what an `Agent` from a variable or an earlier run bring
 """
 
 import argparse
+import ast
+import datetime
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, Optional, Union
 
 from nbfallback import flags
 from nbfallback.agent import Agent
@@ -19,14 +21,20 @@ from nbfallback.flags import Flag, Options, Parser, split_commas
 from nbfallback.journal import Journal
 from nbfallback.notebook.outcome import NoRun
 from nbfallback.notebook.settings import Settings
+from nbfallback.output import is_output_type
 from nbfallback.providers.model import Model
 from nbfallback.providers.registry import default_model
 from nbfallback.run import Run
-from nbfallback.text import did_you_mean
+from nbfallback.text import as_typed, clip, did_you_mean, odd_characters
 from nbfallback.tools import Tool, require_effect
 from nbfallback.tools.functions import tool
+from nbfallback.values.tables import is_table
 
 Namespace = Mapping[str, Any]
+
+# --schema knows these without an import.
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, datetime.date)}
+_GENERICS = {"Literal": Literal, "Optional": Optional}
 
 
 def _parser(usage: str, sections: Mapping[str, Sequence[Flag]]) -> Parser:
@@ -45,7 +53,11 @@ CELL_PARSER = _parser(
 )
 RESUME_PARSER = _parser(
     "%agent resume RUN [flags]",
-    {"Answer the calls that are waiting": (*flags.DECISIONS, flags.CALL), **_AGENT_SECTIONS},
+    {
+        "Answer the calls that are waiting": (*flags.DECISIONS, flags.CALL),
+        "Move to another model": (Flag("--repin", "MODEL", "continue on this model"),),
+        **_AGENT_SECTIONS,
+    },
 )
 RESUME_PARSER.set_defaults(system=None, system_var=None)
 
@@ -61,7 +73,7 @@ def parse(parser: Parser, words: list[str]) -> Options:
         if not continues_the_list:  # the message leaves the words out, because one may be a key
             raise UsageError(
                 "The first line has words that belong to no flag. Join models with commas, put quotes round "
-                "a text such as --system's, and write the prompt on the lines below."
+                "a text such as --system's, and write the prompt on the lines below." + odd_characters(" ".join(words))
             )
     if options.tools is not None:
         # --tools takes all the words after it, but one with a slash can only be a model.
@@ -84,7 +96,7 @@ def look_up(namespace: Namespace, name: str, what: str, fits: Callable[[Any], bo
     root, *attributes = name.split(".")
     if root not in namespace:
         hint = did_you_mean(root, names_of(namespace, fits)) or " Run the cell that defines it first."
-        raise UsageError(f"There is no {what} named {root!r}.{hint}")
+        raise UsageError(f"There is no {what} named {root!r}.{odd_characters(root)}{hint}")
     value = namespace[root]
     for attribute in attributes:
         if not hasattr(value, attribute):
@@ -93,6 +105,49 @@ def look_up(namespace: Namespace, name: str, what: str, fits: Callable[[Any], bo
     if not fits(value):
         raise UsageError(f"{name} is of type {type(value).__name__}, not a {what}.")
     return value
+
+
+def holds_rows(value: Any) -> bool:
+    is_list_of_dicts = isinstance(value, list | tuple) and all(isinstance(row, Mapping) for row in value[:1])
+    return is_list_of_dicts or is_table(value)
+
+
+def find_type(namespace: Namespace, text: str) -> Any:
+    """A type such as `Label`, `bool`, `list[Label]` or `Literal["yes", "no"]`. It is read, and never run."""
+    straight_quotes = str.maketrans("“”„‘’", '"""\'\'')
+    try:
+        is_pasted = not re.search("[\"']", text)
+        tree = ast.parse(as_typed(text).translate(straight_quotes) if is_pasted else text, mode="eval")
+        return _type_of(tree.body, {**_TYPES, **_GENERICS, **namespace})
+    except UsageError:
+        raise
+    except (SyntaxError, TypeError, ValueError, RecursionError):
+        raise UsageError(
+            f'--schema takes a type, such as Label, bool, list[Label] or Literal["yes", "no"], not {clip(text, 80)}. '
+            f"For any other, assign it to a variable, and name that.{odd_characters(text)}"
+        ) from None
+
+
+def _type_of(node: ast.expr, namespace: Namespace) -> Any:
+    match node:
+        case ast.Name() | ast.Attribute():
+            return look_up(namespace, ast.unparse(node), "class", is_output_type)
+        case ast.BinOp(left, ast.BitOr(), right):
+            return Union[_type_of(left, namespace), _type_of(right, namespace)]  # noqa: UP007
+        case ast.Subscript(name, inside):
+            generic = look_up(namespace, ast.unparse(name), "class", _takes_arguments)
+            if generic is Literal:
+                return generic[ast.literal_eval(inside)]
+            items = inside.elts if isinstance(inside, ast.Tuple) else [inside]
+            arguments = tuple(_type_of(item, namespace) for item in items)
+            return generic[arguments if len(arguments) > 1 else arguments[0]]
+        case ast.Constant(value) if value is None or value is ...:
+            return value
+    raise ValueError
+
+
+def _takes_arguments(value: Any) -> bool:
+    return is_output_type(value) or type(value).__module__ == "typing"
 
 
 def _find_tools(namespace: Namespace, words: list[str]) -> list[Any]:
@@ -202,7 +257,7 @@ def _agent_arguments(settings: Settings, options: Options) -> dict[str, Any]:
     if options.tools is not None:
         arguments["tools"] = _find_tools(namespace, options.tools)
     if options.schema:
-        arguments["output"] = look_up(namespace, options.schema, "class", lambda value: isinstance(value, type))
+        arguments["output"] = find_type(namespace, options.schema)
     if options.journal is not None:
         arguments["journal"] = _chosen_journal(settings, options)
     return arguments

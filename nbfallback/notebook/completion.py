@@ -4,8 +4,9 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
+from enum import EnumType
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args, is_typeddict
 
 from IPython.core.completer import SimpleCompletion
 
@@ -13,7 +14,14 @@ from nbfallback.errors import NbfallbackError
 from nbfallback.flags import Flag, Parser
 from nbfallback.journal import Journal
 from nbfallback.notebook import inspector
-from nbfallback.notebook.arguments import CELL_PARSER, RESUME_PARSER, find_journal, is_agent_or_model, names_of
+from nbfallback.notebook.arguments import (
+    CELL_PARSER,
+    RESUME_PARSER,
+    find_journal,
+    holds_rows,
+    is_agent_or_model,
+    names_of,
+)
 from nbfallback.notebook.commands import COMMANDS
 from nbfallback.notebook.settings import Settings
 from nbfallback.providers.registry import PROVIDERS
@@ -93,7 +101,7 @@ class _Completer:
             "--after": self._runs,
             "--run": self._run_ids,
             "--schema": lambda: self._variables("class", _is_schema),
-            "--each": lambda: self._variables("DataFrame", lambda value: type(value).__name__ == "DataFrame"),
+            "--each": lambda: self._variables("DataFrame", holds_rows),
             "--inject": lambda: _suggest("fault", (*_STATUSES, *FAULT_NAMES)),
         }
         return suggesters[flag.name]() if flag.name in suggesters else None
@@ -147,7 +155,10 @@ class _Completer:
 
 
 def _is_schema(value: Any) -> bool:
-    return isinstance(value, type) and bool(is_dataclass(value) or getattr(value, "model_fields", None))
+    if not isinstance(value, type):
+        return bool(get_args(value))  # as for Literal["a", "b"] or list[Label]
+    is_enum = isinstance(value, EnumType) and len(value) > 0
+    return bool(is_enum or is_dataclass(value) or is_typeddict(value) or getattr(value, "model_fields", None))
 
 
 def _is_from_this_package(value: Any) -> bool:

@@ -20,7 +20,7 @@ import anyio
 
 from nbfallback.errors import ToolError
 from nbfallback.events import ToolEnded, ToolStarted
-from nbfallback.messages import Image, Json, Text
+from nbfallback.messages import Json
 from nbfallback.providers import keys
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import CallingRun, RunContext, current_run
@@ -30,7 +30,7 @@ from nbfallback.runner.write_guard import WriteGuard
 from nbfallback.store.records import IntentEntry, QuestionEntry, RaisedEntry, ResultEntry, digest
 from nbfallback.text import clip, did_you_mean
 from nbfallback.tools import Tool
-from nbfallback.values import describe_exception, result_parts
+from nbfallback.values import Content, describe_exception, result_content
 
 PARALLEL_CALLS = 16
 CUT_OFF = "Your reply was cut off inside this call, so it was not run. Call again with shorter arguments."
@@ -79,6 +79,8 @@ class ToolStep:
             if self._context.calling_thread and not tool.is_async and tool.effect == "write":
                 # A stream's reader may be far behind, and about to leave. The intent waits until it has caught up.
                 await self._context.run_sync(lambda: None)
+            if tool.effect != "read":
+                await self._context.before_write()
             if self._failure is None:
                 question = await self._begin(call, tool, arguments)
                 await (self._recorder.save(question) if question else self._run(call, tool, arguments))
@@ -87,6 +89,8 @@ class ToolStep:
         tools, name = self._config.tools, clip(call.name, 80)
         if call.request.cut_off:
             raise ToolError(CUT_OFF)
+        if call.request.rejected:
+            raise ToolError(f"The call was rejected: {call.request.rejected}")
         if call.name not in tools:
             raise ToolError(f"There is no tool {name!r}.{did_you_mean(name, tools)}")
         return tools[call.name]
@@ -162,9 +166,8 @@ async def invoke(
     began = time.perf_counter()
     outcome = await invocation.outcome()
     result = partial(ResultEntry, *call.address, effect=tool.effect, seconds=round(time.perf_counter() - began, 4))
-    if isinstance(outcome, list):
-        text = "\n".join(part.text for part in outcome if isinstance(part, Text))
-        return result(text, media=tuple(part for part in outcome if not isinstance(part, Text)))
+    if isinstance(outcome, Content):
+        return result(outcome.text, media=outcome.media)
     # A ToolError that has a run comes from an agent inside the tool, and says nothing of what the tool has done.
     did_nothing = tool.effect == "read" or (isinstance(outcome, ToolError) and outcome.run is None)
     return result(describe_exception(outcome), outcome="error") if did_nothing else outcome
@@ -175,13 +178,13 @@ class _Invocation:
         self._tool, self._arguments, self._key = tool, arguments, key
         self._recorder, self._context = recorder, context
 
-    async def outcome(self) -> list[Text | Image] | BaseException:
+    async def outcome(self) -> Content | BaseException:
         outcome = self._start() if self._tool.is_async else await self._context.run_sync(self._start)
         if not inspect.isawaitable(outcome):
             return outcome  # type: ignore[no-any-return]
         try:
             with self._running():
-                return self._parts(await outcome)
+                return self._content(await outcome)
         except (Exception, SystemExit) as error:
             return error
         except asyncio.CancelledError as error:
@@ -195,14 +198,14 @@ class _Invocation:
             with self._running():
                 value = self._tool.call(self._arguments, self._key)
                 # The value is read in the tool's own thread, where a cursor that it returns still works.
-                return value if inspect.isawaitable(value) else self._parts(value)
+                return value if inspect.isawaitable(value) else self._content(value)
         except (Exception, SystemExit) as error:
             return error
 
-    def _parts(self, value: Any) -> list[Text | Image]:
+    def _content(self, value: Any) -> Content:
         # A lazy result, such as `map(send, people)`, has its effects and its failures as it is read.
         is_lazy_write = isinstance(value, Iterator) and self._tool.effect != "read"
-        return result_parts(list(value) if is_lazy_write else value)
+        return result_content(list(value) if is_lazy_write else value)
 
     @contextmanager
     def _running(self) -> Iterator[None]:

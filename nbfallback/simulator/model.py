@@ -26,7 +26,7 @@ from nbfallback.messages import (
     Usage,
     as_request,
 )
-from nbfallback.providers.model import ModelStream, Reply
+from nbfallback.providers.model import ModelStream, Reply, WrapperModel
 from nbfallback.providers.settings import FREE, Prices, read_prices, read_settings
 from nbfallback.simulator.faults import (
     FAULT_NAMES,
@@ -124,7 +124,7 @@ class SimulatedModel:
             "finish_reason": finish_reason,
             "settings": msgspec.to_builtins(checked),
         }
-        self.identity = {key: value for key, value in identity.items() if value}
+        self.identity: Json = {key: value for key, value in identity.items() if value}
 
     def __repr__(self) -> str:
         return f"<simulated model {self.spec}>"
@@ -150,11 +150,14 @@ class SimulatedModel:
         return self._prices.cost(usage)
 
     def stream(self, request: str | Request, /) -> ModelStream:
-        return ModelStream(self._reply(as_request(request)))
+        return ModelStream(self.reply(as_request(request), self._max_tokens))
 
-    async def _reply(self, request: Request) -> Reply:
+    def with_settings(self, settings: Mapping[str, Any]) -> "_WithSettings":
+        return _WithSettings(self, self.identity.get("settings", {})).with_settings(settings)
+
+    async def reply(self, request: Request, max_tokens: int | None) -> Reply:
         sent: list[Delta] = []
-        async with aclosing(self.generate(request, self._max_tokens, with_timeouts=True)) as items:
+        async with aclosing(self.generate(request, max_tokens, with_timeouts=True)) as items:
             async for item in items:
                 if isinstance(item, Fault):
                     usage = _usage(request, sent) if sent else None
@@ -219,6 +222,26 @@ class SimulatedModel:
 
     def _delay(self, progress: _Progress) -> float:
         return self.pace if progress.sent else self.latency
+
+
+class _WithSettings(WrapperModel):
+    """Not a copy, so that the original still counts the requests, and can still be broken or healed."""
+
+    def __init__(self, original: SimulatedModel, settings: Mapping[str, Any]) -> None:
+        super().__init__(original)
+        self._original, self._settings = original, read_settings(settings)
+        self.first_output_timeout, self.idle_timeout = original.first_output_timeout, original.idle_timeout
+
+    @property
+    def identity(self) -> Json:
+        identity = super().identity | {"settings": msgspec.to_builtins(self._settings)}
+        return {key: value for key, value in identity.items() if value}
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "_WithSettings":
+        return _WithSettings(self._original, {**msgspec.to_builtins(self._settings), **settings})
+
+    def stream(self, request: str | Request, /) -> ModelStream:
+        return ModelStream(self._original.reply(as_request(request), self._settings.max_tokens))
 
 
 def simulate(

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 from nbfallback.errors import ToolError, UsageError
@@ -17,9 +17,6 @@ if TYPE_CHECKING:
 EFFECTS = get_args(Effect)
 KEY_PARAMETER = "idempotency_key"
 """A parameter of this name is hidden from the model, and gets the same string on every try of one call."""
-
-_NAMED_SCHEMAS = {"properties", "$defs", "patternProperties"}
-_SCHEMAS = {"items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "additionalProperties", "propertyNames"}
 
 
 class Tool:
@@ -107,31 +104,6 @@ def canonical(value: Any) -> Any:
     if isinstance(value, list):
         return [canonical(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def normalise(schema: Any) -> Any:
-    """A JSON Schema in one spelling, so that a run's id does not depend on the version of pydantic.
-
-    Keywords are sorted, and those that say nothing are dropped. Properties keep their order, since models follow it.
-    """
-    if isinstance(schema, list):
-        return [normalise(item) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    keywords: Json = dict(schema)
-    if len(keywords.get("allOf", ())) == 1:
-        keywords |= keywords.pop("allOf")[0]
-    if "const" in keywords:
-        keywords["enum"] = [keywords.pop("const")]
-    if keywords.get("additionalProperties") is True:
-        del keywords["additionalProperties"]
-    keywords.pop("title", None)
-    for keyword, value in keywords.items():
-        if keyword in _NAMED_SCHEMAS:
-            keywords[keyword] = {name: normalise(item) for name, item in value.items()}
-        elif keyword in _SCHEMAS:
-            keywords[keyword] = normalise(value)
-    return dict(sorted(keywords.items()))
 
 
 def complaints(error: "ValidationError") -> str:

@@ -21,11 +21,11 @@ from nbfallback.tools import (
     Tool,
     canonical,
     complaints,
-    normalise,
     require_effect,
     require_object_schema,
     require_valid_name,
 )
+from nbfallback.tools.schemas import normalise
 from nbfallback.values import describe_exception, encode_result
 
 P = ParamSpec("P")

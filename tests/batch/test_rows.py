@@ -182,7 +182,7 @@ def test_a_mistake_is_refused_before_anything_is_sent_or_written(echo, template,
 
 
 def test_other_mistakes_are_refused_too(echo):
-    with pytest.raises(UsageError, match="not a list"):
+    with pytest.raises(UsageError, match="row 0 is a str"):
         Agent(echo).map(["a"], "{0}")
     with pytest.raises(UsageError, match="Say what len_of does"):
 

@@ -231,14 +231,14 @@ def test_a_stream_that_was_broken_out_of_can_still_be_finished(agent):
 def test_a_text_file_is_the_same_however_it_was_saved():
     agent = Agent("sim/echo")
     texts = []
-    for saved in (b"a\nb\n", b"\xef\xbb\xbfa\r\nb\r\n\r\n", b"a\rb"):
+    for saved in (b"a\nb\n", b"\xef\xbb\xbfa\r\nb\r\n\r\n", b"a\rb", "a\r\nb".encode("utf-16")):
         Path("notes.txt").write_bytes(saved)
         texts.append(agent.run("read", attach="notes.txt").text)
     assert len(agent.journal.runs()) == 1
     assert "a\nb" in texts[0]
     with pytest.raises(UsageError, match=r"Did you mean 'notes\.txt'"):
         agent.run("read", attach="note.txt")
-    Path("notes.txt").write_text("a", "utf-16")
+    Path("notes.txt").write_text("café", "cp1252")
     with pytest.raises(UsageError, match="UTF-8"):
         agent.run("read", attach="notes.txt")
 
@@ -298,7 +298,7 @@ def test_what_is_in_an_id_and_what_is_not(unused_url):
         (lambda: Agent("sim/ok").run("hi", after="nowhere"), "no run"),
         (lambda: Agent("sim/ok", max_cost=float("nan")), "max_cost"),
         (lambda: Agent("sim/ok", max_steps="9"), "max_steps"),
-        (lambda: Agent("sim/ok", output=int), "dataclass"),
+        (lambda: Agent("sim/ok", output="int"), "is a type"),
     ],
 )
 def test_a_mistake_says_what_to_do_and_writes_nothing(mistake, advice):

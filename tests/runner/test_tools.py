@@ -183,7 +183,10 @@ class Broken:
         (lambda: pydantic.create_model("M", n=(int, 1))(), '{"n": 1}'),
         (lambda: {1: "a", "1": "b"}, '[["1", "a"], ["1", "b"]]'),
         (cycle, '[1, {"me": "<cycle>"}]'),
-        (lambda: [object(), Broken()], '["<object>", "<a Broken that can\'t be shown: RuntimeError>"]'),
+        (
+            lambda: [object(), Broken()],
+            '["<a object that can\'t be shown: it has no text>", "<a Broken that can\'t be shown: RuntimeError>"]',
+        ),
         (lambda: sqlite3.connect(":memory:").execute("SELECT 1, 'a'"), '[[1, "a"]]'),
     ],
 )
