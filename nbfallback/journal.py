@@ -12,8 +12,9 @@ from nbfallback.runner.branches import latest_retry
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
 from nbfallback.runner.view import conversation_table
-from nbfallback.store import queries, retention, tables
+from nbfallback.store import groups, queries, retention, summary, tables
 from nbfallback.store.export import Imported, export_runs, import_runs
+from nbfallback.store.filters import RunFilter, When
 from nbfallback.store.sqlite import DEFAULT_FOLDER
 from nbfallback.store.store import MEMORY, POSTGRES_SCHEMES, Store, locate, open_store
 from nbfallback.text import nearest_file
@@ -106,6 +107,11 @@ class Journal:
         status: str | None = None,
         model: str | None = None,
         search: str | None = None,
+        tried: str | None = None,
+        batch: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        related_to: str | Run | None = None,
         newest_first: bool = False,
         limit: int | None = None,
         offset: int = 0,
@@ -114,9 +120,15 @@ class Journal:
 
         Args:
             run_id: Only this run.
-            status: `done`, `paused`, `failed`, `interrupted` or `running`.
+            status: `done`, `paused`, `failed`, `interrupted` or `running`. `paused` also finds the runs that stopped
+                with a write in doubt, since they too wait for a decision.
             model: The spec of the model that answered, or that the run is pinned to.
             search: Plain text, in any letter case, to find in the id, prompt, answer or error.
+            tried: The spec of a model that the run asked, whether or not it answered.
+            batch: A batch's id or a part of its name, as `batches` lists them. `"none"` picks the runs of no batch.
+            since: Only runs that began at this date or time or later, or that are no older than an age such as `"2h"`.
+            until: Only runs that began before it. A time with no zone is local.
+            related_to: This run, the one that it came from, and all of their branches, forks and follow-ups.
             newest_first: Turn the order round, before `limit` and `offset` apply.
             limit: At most this many rows.
             offset: Skip this many rows first.
@@ -124,21 +136,38 @@ class Journal:
         require_number("limit", 0 if limit is None else limit, 0, whole=True)
         require_number("offset", offset, 0, whole=True)
         store, run_id = self._scope(run_id)
-        wanted = queries.RunFilter(status, model, search, run_ids=None if run_id is None else [run_id])
+        run_ids = None if run_id is None else [run_id]
+        wanted = RunFilter(status, model, search, tried, batch, since, until, self._scope(related_to)[1], run_ids)
         rows = queries.find_runs(store, wanted, newest_first, limit, offset)
         return tables.frame(queries.RunRow._fields, rows)
 
-    def count(self, *, status: str | None = None, model: str | None = None, search: str | None = None) -> int:
+    def count(
+        self,
+        *,
+        status: str | None = None,
+        model: str | None = None,
+        search: str | None = None,
+        tried: str | None = None,
+        batch: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        related_to: str | Run | None = None,
+    ) -> int:
         """How many rows `runs` has with these filters."""
-        return queries.count_runs(self._existing(), queries.RunFilter(status, model, search))
+        store, related_to = self._scope(related_to)
+        return queries.count_runs(store, RunFilter(status, model, search, tried, batch, since, until, related_to))
+
+    def batches(self) -> "DataFrame":
+        """A row a batch, oldest first: its id, its name, how many runs it has, and when the newest of them began."""
+        return tables.frame(groups.BatchRow._fields, groups.find_batches(self._existing())[::-1])
 
     def summary(self) -> "DataFrame":
         """A row a candidate: how its attempts went, how long its answers took, and what it cost."""
-        return tables.frame(queries.ModelSummary._fields, queries.summarise(self._existing()).candidates)
+        return tables.frame(summary.ModelSummary._fields, summary.summarise(self._existing()).candidates)
 
     def outcomes(self) -> "DataFrame":
         """How many attempts of each candidate ended in each way."""
-        return tables.frame(queries.OutcomeCount._fields, queries.summarise(self._existing()).outcomes)
+        return tables.frame(summary.OutcomeCount._fields, summary.summarise(self._existing()).outcomes)
 
     def claims(self, run_id: str | Run | None = None) -> "DataFrame":
         """Who holds each claimed run, and whether that process lives. A run that is named has a row even if free."""

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _TYPES = {
-    **dict.fromkeys(["seq", "steps", "sample", "attempts", "wins", "failures", "epoch"], "int64"),
+    **dict.fromkeys(["seq", "steps", "sample", "attempts", "wins", "failures", "stalls", "runs", "epoch"], "int64"),
     **dict.fromkeys(["step", "position", "http_status", "input_tokens", "output_tokens", "pid"], "Int64"),
     **dict.fromkeys(["cost", "seconds", "first_output", "seconds_p50", "seconds_p95"], "float64"),
+    **dict.fromkeys(["first_output_p50", "first_output_p95"], "float64"),
     **dict.fromkeys(["named", "wrote", "simulated", "inherited", "hedged", "injected", "same", "alive"], "bool"),
     **dict.fromkeys(["at", "created_at", "updated_at", "started_at", "expires_at"], "time"),
 }

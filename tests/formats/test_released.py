@@ -6,7 +6,9 @@ A format's files were written by its release, by running `cells` with a live mod
 import dataclasses
 import os
 import shutil
+import sqlite3
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,27 @@ def test_it_opens_and_replays(version, opened):
     assert journal.runs().cost.sum() == journal.attempts().cost.sum() == 3.25
     if opened is not from_killed_process:  # That one was made apart, so its records have other times.
         assert len(journal.import_(HERE / str(version) / "export.jsonl").unchanged) == RUNS[version]
+
+
+@pytest.mark.parametrize("opened", [from_journal, from_export])
+def test_its_runs_are_found_by_the_models_that_they_tried(opened):
+    journal = opened(HERE / "1")
+    for model, attempts in journal.attempts().groupby("model"):
+        assert set(attempts["run_id"]) <= set(journal.runs(tried=model)["run_id"])
+
+
+def test_its_long_prompts_batches_and_branches_are_found_after_the_upgrade():
+    shutil.copy(HERE / "1" / "journal.db", "journal.db")
+    with closing(sqlite3.connect("journal.db")) as db, db:
+        long_prompt = f"{'Background. ' * 30}Write to Zoe."
+        db.execute("UPDATE records SET body = replace(body, 'Mail it.', ?) WHERE key = 'request'", [long_prompt])
+        db.execute("UPDATE runs SET batch = 'old', prompt = 'Rate this: ' || run_id WHERE prompt = 'Mail it.'")
+        db.execute("UPDATE runs SET batch = 'old', prompt = 'Rate this: ' || run_id WHERE line <> run_id")
+    journal = Journal("journal.db")
+    assert journal.count(search="to zoe") > 0
+    assert journal.batches()["name"].tolist() == ["Rate this:…"]
+    branches = journal.sql("SELECT origin FROM runs WHERE line <> run_id")["origin"]
+    assert set(journal.runs().dropna(subset="stale")["run_id"]) == set(branches) != set()
 
 
 class Rewording(Desk):

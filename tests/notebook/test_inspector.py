@@ -9,7 +9,7 @@ from nbfallback.notebook.inspector import TABLES
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.widget import CONVERSATION, FORK, RECORDS, SUMMARY, Inspector
 from nbfallback.simulator import simulate
-from nbfallback.store.queries import RunFilter
+from nbfallback.store.filters import RunFilter
 from tests.support import journals
 
 

@@ -46,6 +46,18 @@ def fill(where, pace=0.0):
     return journal
 
 
+def fill_in_doubt(where):
+    """One run, which was interrupted in the middle of a write."""
+
+    def charge(card: str) -> str:
+        raise KeyboardInterrupt
+
+    model = simulate(call("charge", card="4242"), "The charge is {result}.")
+    with suppress(KeyboardInterrupt):
+        Agent(model, tools=[tool(charge, effect="write")], journal=where).run("Charge the card.", run_id="doubt")
+    return Journal(where)["doubt"]
+
+
 def fill_hostile(where, server=""):
     """Two runs with markup in their names, prompts, models, calls, results and answers. The newer is paused."""
     hostile = (

@@ -16,7 +16,8 @@ from nbfallback.notebook.inspector.widget import Inspector
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import current_request, shows_widgets
 from nbfallback.run import Run
-from nbfallback.store.queries import RunFilter, summarise
+from nbfallback.store.filters import RunFilter
+from nbfallback.store.summary import summarise
 from nbfallback.text import did_you_mean
 
 if TYPE_CHECKING:

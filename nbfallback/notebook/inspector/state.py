@@ -6,7 +6,9 @@ from nbfallback.errors import UsageError
 from nbfallback.journal import Journal
 from nbfallback.run import Run
 from nbfallback.runner.session import current_session
-from nbfallback.store.queries import ClaimRow, RunFilter, RunRow, Summary, count_runs, find_claims, find_runs, summarise
+from nbfallback.store.filters import RunFilter
+from nbfallback.store.queries import ClaimRow, RunRow, count_runs, find_claims, find_runs
+from nbfallback.store.summary import Summary, summarise
 
 RUNS_ON_A_PAGE = 10
 MOST_OWN_RUNS = 1000

@@ -22,7 +22,8 @@ from nbfallback.render.templates import PANEL, macros
 from nbfallback.render.view import STATUSES, CardView, card_view
 from nbfallback.run import Run
 from nbfallback.store import records as stored
-from nbfallback.store.queries import NOT_FAILURES, ModelSummary, OutcomeCount, RunRow, Summary
+from nbfallback.store.queries import RunRow
+from nbfallback.store.summary import NOT_FAILURES, ModelSummary, OutcomeCount, Summary
 from nbfallback.text import one_line, plural, signature
 
 Html = Any

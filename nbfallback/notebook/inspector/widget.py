@@ -17,7 +17,7 @@ from nbfallback.render.style import AMBER, BLUE
 from nbfallback.render.templates import CARD, PANEL, macros
 from nbfallback.render.view import CardView, card_view
 from nbfallback.run import Run
-from nbfallback.store.queries import STATUSES, RunFilter
+from nbfallback.store.filters import STATUSES, RunFilter
 from nbfallback.text import one_line
 
 RUNS = "Runs"
