@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from nbfallback.errors import NbfallbackError, NbfallbackWarning, RunUnfinishedE
 from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.providers.model import Model
-from nbfallback.runner import branches
+from nbfallback.runner import branches, changes
 from nbfallback.runner.config import AgentConfig, AgentOptions, describe_candidates, recorded_chain
 from nbfallback.runner.context import RunContext
 from nbfallback.runner.decisions import CHOICES, Question, decide
@@ -38,20 +39,54 @@ Which = int | str | None
 
 
 class Run(RunView):
-    """One run, as this process last saw it.
+    """One run, which follows the journal until it has its answer, and never changes after that.
 
-    A decision is recorded at once. If an agent here holds the run's tools, the run is then resumed, and this
-    object follows it; `resume=False` only records.
+    A decision is recorded at once. It answers only the questions that this object has shown, whatever has happened
+    since. If an agent here holds the run's tools, the run is then resumed; `resume=False` only records.
     """
+
+    def __init__(self, recorder: RunRecorder, config: AgentConfig | None, info: ReplayInfo | None = None) -> None:
+        super().__init__(recorder, config, info)
+        self._made_at = time.time()
+
+    @property
+    def recorder(self) -> RunRecorder:
+        """Every fact about the run is read through this, so this is where it catches up with the journal."""
+        seen = self._recorder
+        latest = changes.catch_up(seen, branches_since=self._made_at)
+        if latest is not seen and self._recorder is seen:  # Another thread may have got further meanwhile.
+            self._recorder = latest
+            self.info = self.info._replace(notice=None) if latest.id == seen.id else ReplayInfo()
+        return self._recorder
+
+    @recorder.setter
+    def recorder(self, recorder: RunRecorder) -> None:
+        self._recorder = recorder
+
+    def snapshot(self) -> RunView:
+        """The run as it is now, in an object that does not follow it."""
+        return RunView(self.recorder, self.config, self.info)
+
+    def last_seen(self) -> RunView:
+        """The run as this object last saw it. The journal is not read."""
+        return RunView(self._recorder, self.config, self.info)
+
+    # These read several facts, which must all be of one moment.
 
     @property
     def text(self) -> str:
-        if self.status != "done":
-            # It may have been finished through another object, or in the background.
-            stored = RunRecorder.find(self.recorder.store, self.id)
-            if stored and stored.status == "done":
-                self.recorder, self.info = stored, ReplayInfo()
-        return super().text
+        return self.snapshot().text
+
+    @property
+    def pending(self) -> list[Question]:
+        return self.snapshot().pending
+
+    @property
+    def notice(self) -> str | None:
+        return self.snapshot().notice
+
+    def __repr__(self) -> str:
+        return repr(self.snapshot())
 
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
         """Let a call run that waits for approval, or that may repeat another run's write."""
@@ -73,7 +108,7 @@ class Run(RunView):
 
     def retry(self, call: Which = None, *, resume: bool = True) -> Self:
         """Run a call that is in doubt again. With none, resume a run that stopped, or one whose write failed."""
-        if call is not None or self.pending:
+        if call is not None or self.last_seen().pending or self.pending:
             return self._decide("retry", call, "", resume)
         if resume and (self.status != "done" or self.failed_calls):
             self._resume()
@@ -85,10 +120,11 @@ class Run(RunView):
         if config and isinstance(model, str) and model in config.chain.labels:
             chain = config.chain.only(model)
         else:
-            chain = as_chain(model)
+            chain = _chain_of(model)
         if len(chain.labels) != 1:
             raise UsageError("A run is pinned to one model. To try several, use run.fork(model=[...]).")
-        self._amend(lambda state: [] if state.pinned == chain.spec else [PinEntry(chain.spec, "repinned")])
+        pin = PinEntry(chain.spec, "repinned")
+        self._amend(self.recorder, lambda state: [] if state.pinned == pin.model else [pin])
         if config := config or self._usable_config(chain):
             self.config = replace(config, repinned=chain)
             current_session().remember(self.recorder.store, self.recorder.line, self.config)
@@ -108,24 +144,40 @@ class Run(RunView):
             step: Counted from 1.
             model: Other candidates for the fork. Without them it keeps the pin.
             results: Keep the step's response too, and replace these results, by position or tool name.
-            resume: False records the fork, and asks no model yet.
+            resume: False records the fork, and asks no model yet. Otherwise a fork that could not be run here
+                is refused, and nothing is recorded.
         """
         if not isinstance(results, Mapping | None):
             raise UsageError("results maps a call's position or tool name to its result, as in {'weather': 'rain'}.")
-        chain = None if model is None else as_chain(model)
+        chain = None if model is None else _chain_of(model)
         source = RunRecorder.load(self.recorder.store, self.id)
         recorder = branches.fork(source, step, describe_candidates(chain) if chain else None, results or {})
         forked = Run(recorder, self._usable_config(chain))
-        if forked.config and resume:
+        if resume and recorder.status != "done":
+            self.check_fork(chain)
+        if resume and forked.config:
             forked._resume()
             return forked
-        forked._amend(lambda state: [])
+        forked._amend(recorder, lambda state: [])
         current_session().note_used(recorder.store, [recorder.id])
         if forked.config:
             current_session().remember(recorder.store, recorder.line, forked.config)
         elif forked.status != "done":
             forked.info = ReplayInfo(notice=RESUME_THE_FORK)
         return forked
+
+    def check_fork(self, model: Models | None = None) -> None:
+        """Raise if a fork, on these models or else on the run's own, would lack its tools or a key."""
+        config = self._usable_config(None if model is None else _chain_of(model))
+        if config is None:
+            raise UsageError(
+                f"No agent in this process has the tools and models of run {self.id!r}, and a journal holds no code. "
+                "Run its cell first, which replays it, and then fork."
+            )
+        chain, pin = config.chain, self.state.pin
+        if pin and model is None:  # The fork keeps the pin, so the other candidates need no key.
+            chain = chain.only(pin.route[0]) if pin.route[0] in chain.labels else config.repinned or chain
+        chain.check_ready()
 
     def diff(self, other: "Run") -> "DataFrame":
         """Both runs side by side: a row for each model, text, call and result, and whether they are the same."""
@@ -144,48 +196,22 @@ class Run(RunView):
         return AgentConfig(chain, system=request.system) if chain else None
 
     def _decide(self, decision: Decision, call: Which, content: str, resume: bool) -> Self:
-        questions = self._pick(decision, call)
+        shown = self.last_seen()
+        if not (shown.pending or _was_decided(shown, decision, call)):
+            shown = self.snapshot()  # It may have paused since it was last looked at.
+        questions = _pick(shown, decision, call)
         if decision == "retry":
-            self._require_no_call_running()
+            _require_no_call_running(shown)
 
         def entries(state: State) -> list[Entry]:
             return [entry for question in questions for entry in decide(state, question, decision, content)]
 
-        self._amend(entries)
+        self._amend(shown.recorder, entries)
         return self._resume_if_ready(resume)
 
-    def _require_no_call_running(self) -> None:
-        for call in self.state.waiting:
-            if call.intent and call.intent.idempotency_key in self.recorder.store.running_calls:
-                raise UsageError(f"{call.name} is still running here, as a thread can't be stopped. Let it end first.")
-
-    def _pick(self, decision: Decision, call: Which) -> list[Question]:
-        """Only questions that this object has shown can be answered through it."""
-        if isinstance(call, bool):
-            raise UsageError(f"{decision}({call}) is ambiguous. Call approve() or deny() with no argument.")
-        picked = [each for each in self.pending if call in (None, each.key, each.position, each.tool)]
-        fitting = [each for each in picked if decision in CHOICES[each.reason]] or picked
-        if len(fitting) > 1 and decision == "resolve":
-            raise UsageError(f"Several calls are waiting ({_listed(fitting)}). Pick one with call=position.")
-        # The cell that decided may be running again, and that must not stop Run All.
-        if fitting or self._was_decided(decision, call):
-            return fitting
-        if self.pending:
-            situation = f"waits for {_listed(self.pending)}, not for {call!r}"
-        else:
-            situation = f"is {self.status}, with no open question"
-        raise UsageError(f"Run {self.id!r} {situation}, so there is nothing to {decision}.")
-
-    def _was_decided(self, decision: Decision, call: Which) -> bool:
-        return any(
-            given.decision == decision and call in (None, given.question, each.position, each.name)
-            for each in self.tool_calls
-            for given in each.decisions
-        )
-
-    def _amend(self, entries: Callable[[State], list[Entry]]) -> None:
+    def _amend(self, recorder: RunRecorder, entries: Callable[[State], list[Entry]]) -> None:
         options = self.config.options if self.config else AgentOptions()
-        self.recorder = block_on(lambda task: self.recorder.amend(entries, options.claim_ttl))
+        self.recorder = block_on(lambda task: recorder.amend(entries, options.claim_ttl))
 
     def _resume_if_ready(self, resume: bool) -> Self:
         if resume and not self.pending and self.status != "done":
@@ -201,12 +227,66 @@ class Run(RunView):
         warn_about(self)
 
     def _follow(self, run: "Run") -> None:
-        self.recorder, self.config, self.info = run.recorder, run.config, run.info
+        self.recorder, self.config, self.info = run.last_seen().recorder, run.config, run.info
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        from nbfallback.render import mimebundle
+        from nbfallback.render import Extras, mimebundle
 
-        return mimebundle(self)
+        return mimebundle(self, Extras(variable=variable_of(self)))
+
+
+def variable_of(run: RunView, preferred: str | None = None) -> str | None:
+    """A name by which the notebook's code can reach this very run, if it has one."""
+    shell, recorder = current_session().shell, run.recorder
+    names = []
+    for name, value in list(shell.user_ns.items()) if shell else ():
+        # Names such as `_` soon hold something else. `isinstance` would run the code of a proxy object.
+        if issubclass(type(value), Run) and not name.startswith("_"):
+            held = value.last_seen().recorder
+            if held.id == recorder.id and held.store is recorder.store:
+                names.append(name)
+    return preferred if preferred in names else next(iter(names), None)
+
+
+def _chain_of(models: Models) -> Chain:
+    """In a notebook, a name may be one that `%agent alias` has made."""
+    aliases = current_session().aliases
+    if isinstance(models, str):
+        return as_chain(",".join(aliases.get(name.strip(), name) for name in models.split(",")))
+    if isinstance(models, list | tuple):
+        return as_chain([_chain_of(each) if isinstance(each, str) and each in aliases else each for each in models])
+    return as_chain(models)
+
+
+def _pick(run: RunView, decision: Decision, call: Which) -> list[Question]:
+    if isinstance(call, bool):
+        raise UsageError(f"{decision}({call}) is ambiguous. Call approve() or deny() with no argument.")
+    picked = [each for each in run.pending if call in (None, each.key, each.position, each.tool)]
+    fitting = [each for each in picked if decision in CHOICES[each.reason]] or picked
+    if len(fitting) > 1 and decision == "resolve":
+        raise UsageError(f"Several calls are waiting ({_listed(fitting)}). Pick one with call=position.")
+    # The cell that decided may be running again, and that must not stop Run All.
+    if fitting or _was_decided(run, decision, call):
+        return fitting
+    if run.pending:
+        situation = f"waits for {_listed(run.pending)}, not for {call!r}"
+    else:
+        situation = f"is {run.status}, with no open question"
+    raise UsageError(f"Run {run.id!r} {situation}, so there is nothing to {decision}.")
+
+
+def _was_decided(run: RunView, decision: Decision, call: Which) -> bool:
+    return any(
+        given.decision == decision and call in (None, given.question, each.position, each.name)
+        for each in run.tool_calls
+        for given in each.decisions
+    )
+
+
+def _require_no_call_running(run: RunView) -> None:
+    for call in run.state.waiting:
+        if call.intent and call.intent.idempotency_key in run.recorder.store.running_calls:
+            raise UsageError(f"{call.name} is still running here, as a thread can't be stopped. Let it end first.")
 
 
 def _listed(questions: list[Question]) -> str:

@@ -8,7 +8,7 @@ import os
 import sys
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -71,8 +71,16 @@ class Session:
         """Whether the environment or the notebook's `%config` has turned replay-only mode on for every agent."""
         if os.environ.get("NBFALLBACK_REPLAY_ONLY", "").lower() not in ("", "0", "false", "no"):
             return True
-        magics = self.shell.magics_manager.registry.get("AgentMagics") if self.shell else None
-        return bool(magics and magics.replay_only)
+        return bool(self.magics and self.magics.replay_only)
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        return self.magics.aliases if self.magics else {}
+
+    @property
+    def magics(self) -> Any:
+        """The extension's settings, or None where it is not loaded."""
+        return self.shell.magics_manager.registry.get("AgentMagics") if self.shell else None
 
     def current_cell(self) -> CellExecution | None:
         """The cell that is running now. None in a script, and in a widget's callback."""

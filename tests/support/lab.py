@@ -1,4 +1,8 @@
-"""JupyterLab on loopback, in the Chromium on PATH. Import the `lab_server` and `lab` fixtures together."""
+"""JupyterLab and Notebook 7 on loopback, in the Chromium on PATH.
+
+Import the `lab_server` fixture together with `lab`, which is JupyterLab as installed, or with `any_lab`, which is each
+front end in turn, with kernel subshells for comms off and on.
+"""
 
 import json
 import os
@@ -16,6 +20,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE = 60_000
+FRONT_ENDS = [("lab", False), ("lab", True), ("notebook", False), ("notebook", True)]
+"""Each front end, and whether it sends a widget's messages to a subshell."""
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "apputils-extension/themes": {"adaptive-theme": True},
@@ -30,20 +36,25 @@ class LabServer:
         self.root, home = self.folder / "root", self.folder / "home"
         self.root.mkdir(parents=True)
         for plugin, settings in SETTINGS.items():
-            path = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(settings))
+            self.configure(plugin, settings)
         places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR")
         env = {name: value for name, value in os.environ.items() if not name.endswith(("_API_KEY", "_BASE_URL"))}
         env |= {name: str(home / name) for name in (*places, "IPYTHONDIR")}
         env |= {"JUPYTERLAB_SETTINGS_DIR": str(home / "settings"), "JUPYTER_TOKEN": self.token}
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
         options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=", f"--ServerApp.root_dir={self.root}"]
+        options += ["--JupyterNotebookApp.expose_app_in_browser=True"]
         self.log = self.folder / "lab.log"
         with self.log.open("w") as log:
             command = [sys.executable, "-m", "jupyterlab", *options]
             self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
         self.url = self._wait_for_url(home / "JUPYTER_RUNTIME_DIR")
+
+    def configure(self, plugin, settings):
+        """A page reads its settings as it loads."""
+        path = self.folder / "home" / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
 
     def _wait_for_url(self, runtime):
         deadline = time.monotonic() + 120
@@ -68,8 +79,9 @@ class LabServer:
 class Lab:
     """One browser page and one folder. `page` is Playwright's."""
 
-    def __init__(self, server):
+    def __init__(self, server, front_end="lab", subshells=False):
         self.server, self.folder = server, server.root / secrets.token_hex(4)
+        self.front_end, self.subshells = front_end, subshells
         self.folder.mkdir()
         self.page = server.browser.new_page(viewport={"width": 1200, "height": 1000})
         self.page.set_default_timeout(PATIENCE)
@@ -89,6 +101,26 @@ class Lab:
             metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
             notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=metadata)
             nbformat.write(notebook, self.path)
+        comms = "perCommTarget" if self.subshells else "disabled"
+        self.server.configure("apputils-extension/kernels-settings", {"commsOverSubshells": comms})
+        path = self.path.relative_to(self.server.root).as_posix()
+        if self.front_end == "lab":
+            self._open_in_lab(path, kernel)
+        else:
+            self._open_in_notebook(path)
+        self.page.evaluate(
+            """async () => {
+                await panel.context.ready;
+                panel.content.notebookConfig = {...panel.content.notebookConfig, windowingMode: "none"};
+            }"""
+        )
+        if kernel:
+            self.page.wait_for_function("panel.sessionContext.session?.kernel?.connectionStatus === 'connected'")
+        if kernel and cells:  # a kernel that was there before may be too busy to answer
+            self.page.evaluate("panel.sessionContext.session.kernel.info.then(() => null)")
+        return self
+
+    def _open_in_lab(self, path, kernel):
         self.page.goto(f"{self.server.url}/lab/workspaces/{secrets.token_hex(4)}?token={self.server.token}")
         self.page.wait_for_function("window.jupyterapp !== undefined")
         self.page.evaluate(
@@ -96,16 +128,26 @@ class Lab:
                 await jupyterapp.restored;
                 const kernelPreference = kernel ? undefined : {shouldStart: false, canStart: false};
                 window.panel = await jupyterapp.commands.execute("docmanager:open", {path, kernelPreference});
-                await panel.context.ready;
                 jupyterapp.shell.collapseLeft();
-                panel.content.notebookConfig = {...panel.content.notebookConfig, windowingMode: "none"};
             }""",
-            [self.path.relative_to(self.server.root).as_posix(), kernel],
+            [path, kernel],
         )
-        if kernel:
-            self.page.wait_for_function("panel.sessionContext.session?.kernel?.connectionStatus === 'connected'")
-            self.page.evaluate("panel.sessionContext.session.kernel.info.then(() => null)")
-        return self
+
+    def _open_in_notebook(self, path):
+        self.page.goto(f"{self.server.url}/notebooks/{path}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.content?.notebookConfig !== undefined")
+        self.page.evaluate("() => { window.panel = jupyterapp.shell.currentWidget }")
+
+    def reload(self):
+        """Load the page anew. It shows the notebook as it was last saved, and keeps its kernel."""
+        return self.open(name=self.path.name)
+
+    def restart(self):
+        self.page.evaluate("panel.sessionContext.restartKernel().then(() => null)")
+
+    @staticmethod
+    def button(within, name):
+        return within.get_by_role("button", name=name, exact=True)
 
     def command(self, name):
         """Start one of JupyterLab's commands, such as `kernelmenu:interrupt`."""
@@ -170,5 +212,12 @@ def lab_server(tmp_path_factory):
 @pytest.fixture
 def lab(lab_server):
     opened = Lab(lab_server)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture(params=FRONT_ENDS, ids=lambda each: f"{each[0]}-subshells" if each[1] else each[0])
+def any_lab(lab_server, request):
+    opened = Lab(lab_server, *request.param)
     yield opened
     opened.close()
