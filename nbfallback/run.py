@@ -15,6 +15,7 @@ from nbfallback.blocking import Cancelled, Task, block_on
 from nbfallback.errors import NbfallbackError, NbfallbackWarning, RunUnfinishedError, UsageError
 from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
+from nbfallback.messages import Citation
 from nbfallback.providers.model import Model
 from nbfallback.runner import branches, changes
 from nbfallback.runner.config import AgentConfig, AgentOptions, describe_candidates, recorded_chain
@@ -44,6 +45,8 @@ class Run(RunView):
     A decision is recorded at once. It answers only the questions that this object has shown, whatever has happened
     since. If an agent here holds the run's tools, the run is then resumed; `resume=False` only records.
     """
+
+    _recorder: RunRecorder
 
     def __init__(self, recorder: RunRecorder, config: AgentConfig | None, info: ReplayInfo | None = None) -> None:
         super().__init__(recorder, config, info)
@@ -87,6 +90,12 @@ class Run(RunView):
 
     def __repr__(self) -> str:
         return repr(self.snapshot())
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """The pages that the answer cites, if the provider searched the web for it."""
+        answer = self.state.answer
+        return answer.message.citations if answer else ()
 
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
         """Let a call run that waits for approval, or that may repeat another run's write."""

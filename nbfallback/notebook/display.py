@@ -5,32 +5,24 @@ background. However a run ends, its variable is set and its live view is closed.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
 from nbfallback.agent import Agent
-from nbfallback.errors import NbfallbackError, RunBusyError, RunPausedError, UsageError
+from nbfallback.errors import NbfallbackError, RunBusyError, RunPausedError
 from nbfallback.events import Event, RunStarted
 from nbfallback.notebook import widgets
+from nbfallback.notebook.buttons import DecisionButtons
 from nbfallback.notebook.live import LiveOutput, LiveState
 from nbfallback.notebook.outcome import NoRun, OutputVariable, shorten
-from nbfallback.notebook.widgets import Slot, Widget, button, close, html, make, row, styled_column
+from nbfallback.notebook.widgets import Slot, Widget, close
 from nbfallback.render import Bundle, Extras, mimebundle, notice
-from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import MOST_QUESTIONS
+from nbfallback.render.templates import CARD, macros
 from nbfallback.run import Run, RunStream
-from nbfallback.runner.decisions import Question
 
 MOST_DISPLAYS_WITH_BUTTONS = 20
-DOUBLE_CLICK_SECONDS = 0.8
-_BUTTON_LABELS = {
-    "approval": {"approve": "Approve", "deny": "Deny"},
-    "doubt": {"retry": "Retry", "resolve": "Supply result"},
-    "repeat": {"approve": "Do it again", "reuse": "Reuse result", "deny": "Deny"},
-}
 
 
 class RunWatcher:
@@ -290,59 +282,3 @@ def _shorten_beside_card(error: BaseException, run: Run) -> None:
         shorten(error, "Stopped.")
     elif isinstance(error, NbfallbackError):
         shorten(error, str(error).partition("\n")[0])
-
-
-class DecisionButtons:
-    """Buttons that answer a paused run's questions. Each is tied to one question, so a late click answers no other.
-
-    A click records the decision, and leaves it to `on_decided` to resume the run.
-    """
-
-    def __init__(self, run: Run, on_decided: Callable[[Run], object]) -> None:
-        self._run = run
-        self._on_decided = on_decided
-        self._buttons: list[Widget] = []
-        self._refusal = html()
-        questions = run.pending[:MOST_QUESTIONS]
-        rows = [self._row(question, labelled=len(questions) > 1) for question in questions]
-        self.root = styled_column(*rows, self._refusal, classes="cell")
-        if any(call.decisions for call in run.tool_calls):
-            # They appear where the last ones were clicked, so the second half of a double click must miss them.
-            self._disable(True)
-            timer = threading.Timer(DOUBLE_CLICK_SECONDS, self._disable, [False])
-            timer.daemon = True
-            timer.start()
-
-    def _row(self, question: Question, labelled: bool) -> Widget:
-        controls = []
-        for decision, label in _BUTTON_LABELS[question.reason].items():
-            if decision not in question.choices:
-                continue
-            field = None
-            if decision == "resolve":
-                field = make("Text", placeholder="What it returned")
-                controls.append(field)
-            is_default = question.reason == "approval" and decision == "approve"  # repeating a write never is
-            on_click = partial(self._decide, question, decision, field)
-            self._buttons.append(button(label, on_click, "primary" if is_default else ""))
-            controls.append(self._buttons[-1])
-        if labelled:
-            controls.append(html(macros(CELL).call_label(question)))
-        return row(*controls, classes="row")
-
-    def _decide(self, question: Question, decision: str, field: Widget) -> None:
-        try:
-            if decision != "resolve":
-                getattr(self._run, decision)(call=question.key, resume=False)
-            elif field.value.strip():
-                self._run.resolve(field.value, call=question.key, resume=False)
-            else:
-                raise UsageError("Type what the call returned, for the model to read.")
-        except NbfallbackError as error:
-            self._refusal.value = macros(CELL).refusal(str(error))
-        else:
-            self._on_decided(self._run)
-
-    def _disable(self, disabled: bool) -> None:
-        for each in self._buttons:
-            each.disabled = disabled

@@ -19,6 +19,7 @@ from uuid import uuid4
 from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
+from nbfallback.notebook import clicks
 from nbfallback.render import Bundle
 from nbfallback.render.templates import CARD, macros
 
@@ -106,9 +107,19 @@ def styled_column(*children: Widget, classes: str) -> Widget:
     return column(html(_style_sheet(), "off"), *children, classes=classes)
 
 
-def button(label: str, on_click: Callable[[], object], classes: str = "", **traits: Any) -> Widget:
+def button(
+    label: str,
+    on_click: Callable[[], object],
+    classes: str = "",
+    on_arrival: Callable[[], object] | None = None,
+    **traits: Any,
+) -> Widget:
+    """`on_arrival` is for what can't wait until a busy kernel is free; see `clicks.listen`."""
     widget = make("Button", f"button {classes}", description=label, **traits)
-    widget.on_click(lambda _: on_click())
+    if on_arrival:
+        clicks.listen(widget, on_click, on_arrival)
+    else:
+        widget.on_click(lambda _: on_click())
     return widget
 
 
@@ -122,7 +133,7 @@ def set_visible(widget: Widget, visible: bool) -> None:
 def close(widget: Widget) -> None:
     """Close a widget with its children, and the layouts and styles that ipywidgets would leave open."""
     parts = [*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)]
-    widget.close()
+    clicks.close_when_handled(widget)
     for part in parts:
         if part is not None:
             close(part)

@@ -5,13 +5,15 @@ Markdown. In those two, times are in square brackets, where `notebooks/nbval.cfg
 """
 
 import re
+import shlex
+import time
 from collections.abc import Iterator, Sequence
 
 from nbfallback.messages import Request
 from nbfallback.render.conversation import request_view
-from nbfallback.render.style import LONGEST_TEXT, duration, excerpt
+from nbfallback.render.style import LONGEST_TEXT, date, duration, excerpt, model_name
 from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import STATUSES, Bar, CallView, CardView, Extras, Timeline, card_view
+from nbfallback.render.view import STATUSES, Bar, CallView, CardView, Extras, Timeline, as_of, card_view
 from nbfallback.runner.view import RunView
 from nbfallback.text import one_line, signature
 
@@ -25,8 +27,14 @@ _ACTIVE_MARKDOWN = re.compile(r"<[A-Za-z/!?]|!\[|\]\(|\]:|\$|\\[(\[]|\\begin")
 
 
 def mimebundle(run: RunView, extras: Extras | None = None) -> Bundle:
-    """A run's card."""
+    """A run's card. That of an unfinished run is dated, since nothing may be left to update a saved copy."""
     card = card_view(run, extras)
+    if card.status != STATUSES["done"]:
+        now = time.time()
+        present = f"For its present state, run its cell again, or %journal {shlex.quote(card.run_id)}"
+        card = card._replace(dateline=f"{as_of(now)} {present}")
+        if card.status == STATUSES["running"]:
+            card = card._replace(byline=f"{card.byline} · as of {date(now)}".strip())
     html = macros(CARD).run_card(card)
     return {"text/plain": as_text(card), "text/markdown": _as_markdown(card), "text/html": str(html)}
 
@@ -88,8 +96,10 @@ def _timeline_lines(timeline: Timeline) -> Iterator[str]:
         if isinstance(bar, str):
             yield f"  {bar}"
         else:
-            model = one_line(bar.attempt.model, 80).ljust(min(longest_name, 40))
+            model = model_name(bar.attempt.model).ljust(min(longest_name, 40))
             yield f"  {bar.mark.symbol} {model}  {bar.mark.label} [{duration(bar.attempt.seconds)}]"
+            if bar.attempt.note in bar.remarks:
+                yield f"    {one_line(bar.attempt.note or '', 240)}"
 
 
 def _call_line(call: CallView) -> str:
@@ -102,6 +112,9 @@ def _call_line(call: CallView) -> str:
 
 
 def _lines_below(card: CardView) -> Iterator[str]:
+    if card.sources:
+        yield "Sources:"
+        yield from (f"  {one_line(f'{each.title} {each.url}', 700)}" for each in card.sources)
     yield from (note.text for note in card.notes)
     for question in card.questions:
         yield f"{question.tool}({excerpt(question.arguments, 4000)}) {question.situation}."
@@ -113,3 +126,5 @@ def _lines_below(card: CardView) -> Iterator[str]:
     if card.recorded_at is not None:
         totals.append("no request sent")
     yield " · ".join([*totals, f"run {card.run_id}"])
+    if card.dateline:
+        yield card.dateline

@@ -7,7 +7,7 @@ colour, fills are translucent grey, and accents are mid-tones, which read on lig
 import json
 import time
 
-from nbfallback.text import LONGEST_JSON, clip, printable
+from nbfallback.text import LONGEST_JSON, clip, one_line, printable
 
 GREEN = "#2c9a5b"
 RED = "#dc524c"
@@ -32,6 +32,7 @@ NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 
 LONGEST_TEXT = 200_000
 """How many characters of an answer or a prompt are shown."""
+_NAME_END = 100
 
 
 def tint(colour: str, alpha: float) -> str:
@@ -42,6 +43,13 @@ def tint(colour: str, alpha: float) -> str:
 def excerpt(text: str, limit: int) -> str:
     """Printable text of bounded length, which says how much is missing."""
     return printable(clip(text, limit, say_rest=True))
+
+
+def model_name(spec: str) -> str:
+    """A very long one loses its middle, because names that start alike differ at the end."""
+    if len(spec) > 2 * _NAME_END:
+        spec = f"{spec[:_NAME_END]}…{spec[-_NAME_END:]}"
+    return one_line(spec, 2 * _NAME_END + 1)
 
 
 def duration(seconds: float) -> str:

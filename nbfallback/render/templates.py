@@ -27,6 +27,7 @@ _FILTERS = {
     "date": style.date,
     "duration": style.duration,
     "excerpt": style.excerpt,
+    "model_name": style.model_name,
     "money": style.money,
     "pretty": style.pretty,
     "signature": signature,

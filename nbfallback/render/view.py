@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbfallback.errors import describe
-from nbfallback.messages import Attempt, Message
-from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, money
-from nbfallback.runner.decisions import Question
+from nbfallback.messages import Attempt, Citation, Message
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, model_name, money
+from nbfallback.runner.decisions import Question, approved_calls, is_ready_to_continue, resume_command
 from nbfallback.runner.state import Call, Step
 from nbfallback.runner.view import EARLY_ENDINGS, RunView, describe_calls
 from nbfallback.text import one_line, plural, printable
@@ -22,6 +22,7 @@ MOST_BARS = 12
 MOST_STEPS = 12
 MOST_CALLS_IN_A_STEP = 12
 MOST_QUESTIONS = 16
+MOST_SOURCES = 30
 RUNNING = "running"
 """The outcome of an attempt or a call that has not ended."""
 _LONGEST_RETRY_WAIT = 65.0
@@ -43,12 +44,15 @@ STATUSES = {
     "interrupted": Mark("■", "Interrupted", GREY),
     "running": Mark("●", "Running", BLUE),
 }
+APPROVED = Mark("▶", "Approved", BLUE)
+READY = Mark("▶", "Ready to continue", BLUE)
 REPLAYED = Mark("↺", "Replayed", BLUE)
 SIMULATED = Mark("◇", "Simulated", VIOLET)
 _CALL_MARKS = {
     "ok": Mark("✓", "", GREEN),
     RUNNING: Mark("●", "running", BLUE),
     "waiting": Mark("‖", "waiting", AMBER),
+    "approved": Mark("▶", "approved", BLUE),
     "in doubt": Mark("?", "in doubt", AMBER),
     "unfinished": Mark("–", "no result", GREY),
     "denied": Mark("–", "denied", GREY),
@@ -89,8 +93,8 @@ class Bar(NamedTuple):
     """Seconds of work before it."""
     mark: Mark
     """Its label says how the attempt ended."""
-    error: str | None = None
-    """Left out where an earlier bar shows the same error of the same model."""
+    remarks: Sequence[str] = ()
+    """Its error, and why it was skipped or hurried. Left out where an earlier bar says the same of the same model."""
 
 
 class Place(NamedTuple):
@@ -167,38 +171,60 @@ class CardView(NamedTuple):
     recorded_at: float | None
     """Set only for a replay."""
     log: str
+    sources: Sequence[Citation] = ()
+    dateline: str = ""
+    """For saved output of an unfinished run: when it was drawn, and how to learn what has happened since."""
 
 
 def card_view(run: RunView, extras: Extras | None = None) -> CardView:
     extras = extras or Extras()
+    run = RunView(run.recorder, run.config, run.info)  # A `Run` might move on between two of the readings below.
     state, pending = run.state, run.pending
     is_done = run.status == "done"
     text = run.text if is_done else _partial_text(state.steps)
     return CardView(
         run_id=run.id,
-        status=STATUSES[run.status],
+        status=status_mark(run),
         byline=_byline(run),
         badges=_badges(run),
         timeline=timeline(state.steps, state.pinned, run.earlier_attempts),
-        steps=_steps(state.steps),
+        steps=_steps(state.steps, is_running=run.status == "running"),
         text=text,
         is_partial=bool(text) and not is_done,
         format=extras.format,
         has_schema=bool(state.request.output),
-        notes=(*_history_notes(run), *_ending_notes(run, extras), *_given_notes(run, extras)),
+        notes=(
+            *_history_notes(run),
+            *_ending_notes(run, extras),
+            *_next_steps(run, extras),
+            *_given_notes(run, extras),
+        ),
         questions=tuple(_question(run, question, extras) for question in pending[:MOST_QUESTIONS]),
         hidden_questions=max(len(pending) - MOST_QUESTIONS, 0),
-        advice=_advice(run, pending, extras.variable) if pending else "",
+        advice=" ".join(dict.fromkeys(question.advice_for(extras.variable) for question in pending)),
         totals=tuple(_totals(run)),
         recorded_at=state.records[-1].at if run.replayed else None,
         log=extras.log,
+        sources=state.answer.message.citations[:MOST_SOURCES] if state.answer else (),
     )
+
+
+def status_mark(run: RunView) -> Mark:
+    """The stored status says how work on a run ended. This says what the run waits for."""
+    if is_ready_to_continue(run.state, run.status):
+        return APPROVED if approved_calls(run.state) else READY
+    return STATUSES["paused" if run.pending and run.status == "interrupted" else run.status]
+
+
+def as_of(at: float) -> str:
+    """Opens a sentence about something that may have changed by the time that saved output is read."""
+    return f"This is how it stood on {date(at)}."
 
 
 def _byline(run: RunView) -> str:
     if not run.model:
         return ""
-    model = one_line(run.model, 80)
+    model = model_name(run.model)
     return f"by {model}" if run.status == "done" else f"on {model}"
 
 
@@ -234,11 +260,13 @@ def timeline(steps: Iterable[Step], pin: str | None = None, earlier: Iterable[At
         between = bars[ends:-ends]
         failed = sum(bar.attempt.outcome not in _ATTEMPT_MARKS for bar in between)
         shown[ends:-ends] = [f"… {len(between):,} more attempts, {failed or 'none'} of them failed"]
-    errors = set()
+    said: set[tuple[str, str]] = set()
     for index, bar in enumerate(shown):
-        if isinstance(bar, Bar) and (bar.attempt.model, bar.attempt.error) not in errors:
-            errors.add((bar.attempt.model, bar.attempt.error))
-            shown[index] = bar._replace(error=bar.attempt.error)
+        if isinstance(bar, Bar):
+            model, remarks = bar.attempt.model, dict.fromkeys([bar.attempt.error, bar.attempt.note])
+            new = tuple(remark for remark in remarks if remark and (model, remark) not in said)
+            said.update((model, remark) for remark in new)
+            shown[index] = bar._replace(remarks=new)
     return Timeline(tuple(shown), seconds)
 
 
@@ -277,27 +305,33 @@ def _attempt_mark(attempt: Attempt, *, pinned: bool, kept: bool, earlier: bool) 
     return _ATTEMPT_MARKS.get(attempt.outcome, Mark("✕", "", RED))._replace(label=label)
 
 
-def _steps(steps: Sequence[Step]) -> tuple[StepView | str, ...]:
+def _steps(steps: Sequence[Step], is_running: bool) -> tuple[StepView | str, ...]:
     if len(steps) > MOST_STEPS:
         ends = MOST_STEPS // 2 - 1
         between = steps[ends:-ends]
         calls = plural(sum(len(step.calls) for step in between), "tool call")
-        return (*_steps(steps[:ends]), f"… {len(between):,} more steps, {calls}", *_steps(steps[-ends:]))
-    return tuple(_step(step, step.response.message) for step in steps if step.response)
+        left_out = f"… {len(between):,} more steps, {calls}"
+        return (*_steps(steps[:ends], is_running), left_out, *_steps(steps[-ends:], is_running))
+    return tuple(_step(step, step.response.message, is_running) for step in steps if step.response)
 
 
-def _step(step: Step, message: Message) -> StepView:
-    calls: list[CallView | str] = [call_view(call) for call in step.calls[:MOST_CALLS_IN_A_STEP]]
+def _step(step: Step, message: Message, is_running: bool) -> StepView:
+    calls: list[CallView | str] = [call_view(call, is_running) for call in step.calls[:MOST_CALLS_IN_A_STEP]]
     if len(step.calls) > MOST_CALLS_IN_A_STEP:
         calls.append(f"… {plural(len(step.calls) - MOST_CALLS_IN_A_STEP, 'more tool call')}")
     return StepView(reasoning=message.reasoning, text=message.text, repair=step.repair, calls=tuple(calls))
 
 
-def call_view(call: Call) -> CallView:
+def call_view(call: Call, is_running: bool = False) -> CallView:
+    """While its run is being worked on, a call that has begun is not in doubt."""
     if call.result:
         return CallView(call.name, call.arguments, call.result.outcome, call.result.content)
-    if call.question:
+    if is_running and call.intent and not call.error:
+        outcome = RUNNING
+    elif call.question:
         outcome = "in doubt" if call.question.reason == "doubt" else "waiting"
+    elif call.cleared:
+        outcome = "approved"
     else:
         outcome = "raised" if call.error else "unfinished"
     return CallView(call.name, call.arguments, outcome, call.error or "")
@@ -338,8 +372,28 @@ def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
         yield Note("A replay adds no new cell. Copy the code from here.", GREY)
     if run.status == "failed" and run.error:
         yield Note(excerpt(run.error, 2000), RED)
-    if run.status == "interrupted":
+
+
+def _next_steps(run: RunView, extras: Extras) -> Iterator[Note]:
+    """What will happen next, and what the reader can do about it."""
+    command = resume_command(extras.variable or run.id)
+    resuming = f"when its cell is run again, or after {command}"
+    approved = approved_calls(run.state) if run.status in ("paused", "interrupted") else []
+    if approved:
+        when = "once the other calls have their answers." if run.pending else resuming
+        yield Note(f"Approved, and not run yet: {describe_calls(approved)}. It will run {when}")
+    elif is_ready_to_continue(run.state, run.status):
+        yield Note(f"Nothing more is needed from you. The model will be asked {resuming}")
+    elif run.status == "interrupted" and not run.pending:
         yield Note("Finished steps are saved. Run it again to continue from them.", GREY)
+    if model := run.next_model:
+        line = f"{extras.variable}.repin({model!r})" if extras.variable else f"{command} --repin {shlex.quote(model)}"
+        yield Note(excerpt(f"To continue on {model_name(model)} instead: {line}", 1000))
+    denied = [call for call in run.state.calls if call.result and call.result.outcome == "denied"]
+    if denied and run.status == "done":
+        way = "another name" if run.state.is_named else f"--sample {run.state.request.sample + 1}"
+        hint = f"Running it again replays that. To be asked again, run it with {way}."
+        yield Note(f"You denied {describe_calls(denied)}. {hint}", GREY)
 
 
 def _given_notes(run: RunView, extras: Extras) -> Iterator[Note]:
@@ -359,21 +413,15 @@ def _question(run: RunView, question: Question, extras: Extras) -> QuestionView:
         tool=one_line(question.tool, 64),
         arguments=question.arguments,
         situation=printable(question.situation),
-        advice=_advice(run, [question], extras.variable),
+        advice=question.advice_for(extras.variable, is_one_of_several=len(run.pending) > 1),
     )
 
 
-def _advice(run: RunView, questions: Sequence[Question], variable: str | None) -> str:
-    """How to answer these questions in code."""
-    is_one_of_several = len(questions) == 1 and len(run.pending) > 1
-    position = questions[0].position
-    if variable:
-        words = " ".join(dict.fromkeys(question.advice for question in questions)).replace("run.", f"{variable}.")
-        return f"{words} Add call={position} for this one alone." if is_one_of_several else words
-    choices = dict.fromkeys(choice for question in questions for choice in question.choices)
-    flags = ["--result TEXT" if choice == "resolve" else f"--{choice}" for choice in choices]
-    which = f" --call {position}" if is_one_of_several else ""
-    return f"Answer with %agent resume {shlex.quote(run.id)}{which} {' or '.join(flags)}"
+def cost_words(cost: float | None, attempts: Iterable[Attempt]) -> str:
+    """A reply that broke off before it reported its usage is billed too, at an amount that nobody was told."""
+    if any(attempt.cost is None and attempt.first_output is not None for attempt in attempts):
+        return f"at least {money(cost)}" if cost else money(None)
+    return money(cost)
 
 
 def _totals(run: RunView) -> Iterator[str]:
@@ -381,7 +429,8 @@ def _totals(run: RunView) -> Iterator[str]:
     if usage.input_tokens or usage.output_tokens:
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
         yield f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
-    yield f"{money(cost)} at the time" if run.replayed and cost else money(cost)
+    words = cost_words(cost, state.attempts)
+    yield f"{words} at the time" if run.replayed and cost else words
     last_attempts = state.steps[-1].attempts if state.steps else []
     served = last_attempts[-1].served_model if last_attempts else None
     if served and run.model and served not in run.model:

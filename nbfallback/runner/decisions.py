@@ -1,11 +1,23 @@
 """Questions that pause a run, and the user's answers to them."""
 
+import shlex
 import time
 from typing import NamedTuple
 
 from nbfallback.errors import RunPausedError, UsageError
+from nbfallback.runner.session import current_session
 from nbfallback.runner.state import Call, State
-from nbfallback.store.records import Decision, DecisionEntry, Entry, QuestionEntry, Reason, ResultEntry
+from nbfallback.store.records import (
+    Decision,
+    DecisionEntry,
+    Entry,
+    OriginEntry,
+    PinEntry,
+    QuestionEntry,
+    Reason,
+    ResultEntry,
+    Status,
+)
 from nbfallback.text import clip
 
 CHOICES: dict[Reason, tuple[Decision, ...]] = {
@@ -44,6 +56,7 @@ class Question(NamedTuple):
     earlier_arguments: str | None = None
     cause: str | None = None
     """Why a repeat is suspected, or why a tool that normally needs no approval needs one."""
+    run_id: str = ""
 
     @property
     def choices(self) -> tuple[Decision, ...]:
@@ -67,19 +80,53 @@ class Question(NamedTuple):
 
     @property
     def advice(self) -> str:
+        """For an error's message. In a notebook a variable called `run` may well hold another run."""
+        return self.advice_for(None if current_session().shell else "run")
+
+    def advice_for(self, variable: str | None, is_one_of_several: bool = False) -> str:
+        """How to answer it through this variable or, with none, by the run's id."""
+        if variable is None:
+            which = f" --call {self.position}" if is_one_of_several else ""
+            flags = " or ".join("--result TEXT" if choice == "resolve" else f"--{choice}" for choice in self.choices)
+            opening = "Check, then answer" if self.reason == "doubt" else "Answer"
+            return f"{opening} with {resume_command(self.run_id)}{which} {flags}"
         if self.reason == "approval":
-            return "Answer with run.approve() or run.deny()."
-        if self.reason == "doubt":
-            return "Check, then run.retry() to do it again, or run.resolve(result) if it happened."
-        instead = "run.reuse() takes that result" if "reuse" in self.choices else "run.resolve(result) skips it"
-        return f"run.approve() does it again; {instead}."
+            words = f"Answer with {variable}.approve() or {variable}.deny()."
+        elif self.reason == "doubt":
+            words = f"Check, then {variable}.retry() to do it again, or {variable}.resolve(result) if it happened."
+        else:
+            instead = "reuse() takes that result" if "reuse" in self.choices else "resolve(result) skips it"
+            words = f"{variable}.approve() does it again; {variable}.{instead}."
+        return f"{words} Add call={self.position} for this one alone." if is_one_of_several else words
+
+
+def resume_command(variable_or_id: str) -> str:
+    session, command = current_session(), f"%agent resume {shlex.quote(variable_or_id)}"
+    return f"%load_ext nbfallback and then {command}" if session.shell and not session.magics else command
+
+
+def approved_calls(state: State) -> list[Call]:
+    """The calls that the user has let go ahead, and that have yet to run."""
+    return [call for step in state.steps[-1:] for call in step.calls if call.cleared and call.is_runnable]
+
+
+def is_ready_to_continue(state: State, status: Status) -> bool:
+    """Whether the run waits only to be resumed, after a decision, a repin or a fork. It is stored as interrupted."""
+    if status != "interrupted" or state.waiting:
+        return False
+    match state.records[-1].entry:
+        case PinEntry(reason="repinned") | OriginEntry(reason="fork"):
+            return True
+        case ResultEntry(outcome="denied" | "supplied" | "reused"):
+            return True
+    return bool(approved_calls(state))
 
 
 def open_questions(state: State) -> list[Question]:
-    return [_question(call, call.question) for call in state.waiting if call.question]
+    return [_question(state, call, call.question) for call in state.waiting if call.question]
 
 
-def _question(call: Call, asked: QuestionEntry) -> Question:
+def _question(state: State, call: Call, asked: QuestionEntry) -> Question:
     return Question(
         key=call.question_key,
         reason=asked.reason,
@@ -95,6 +142,7 @@ def _question(call: Call, asked: QuestionEntry) -> Question:
         earlier_tool=asked.earlier_tool,
         earlier_arguments=asked.earlier_arguments,
         cause=asked.cause,
+        run_id=state.header.run_id,
     )
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from nbfallback.errors import RunPausedError
-from nbfallback.notebook.display import DecisionButtons
+from nbfallback.notebook.buttons import DecisionButtons
 from nbfallback.notebook.inspector import views
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
 from nbfallback.notebook.panel import Panel
