@@ -73,7 +73,7 @@ def watch(names: Iterable[str], key: str | None) -> None:
 
 
 def watch_token(token: str | None) -> None:
-    if token and token not in _recent_tokens:
+    if token and len(token) >= 8 and token not in _recent_tokens:
         _recent_tokens.append(token)
 
 

@@ -1,7 +1,12 @@
+import socket
+
 import pytest
 from msgspec.structs import replace
 
-from nbfallback.providers import registry
+from nbfallback import ModelError
+from nbfallback.providers import http, registry
+from tests.support.asking import error_of
+from tests.support.upstream import Received
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +16,40 @@ def own_registry(monkeypatch):
     for provider in registry.list_providers():
         if provider.key_names:
             registry.hold_key(provider.name, None)
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """Fail before any lookup or connection, if our code or a vendor's package wants another host."""
+    lookup, others = socket.getaddrinfo, []
+
+    def checked_lookup(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost", b"127.0.0.1", b"localhost"):
+            others.append(host)
+            raise socket.gaierror("tests stay on loopback")
+        return lookup(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", checked_lookup)
+    yield
+    assert others == []
+
+
+@pytest.fixture
+def sent_to(monkeypatch):
+    """Gives the request that a model would send to its real URL. Nothing is sent."""
+    requests = []
+
+    def record(url, headers, body, read_timeout):
+        requests.append(Received(url, dict(headers), body))
+        raise ModelError("not sent", kind="bad_request")
+
+    monkeypatch.setattr(http, "HttpStream", record)
+
+    async def request_of(model):
+        assert (await error_of(model)).message == "not sent"
+        return requests.pop()
+
+    return request_of
 
 
 @pytest.fixture

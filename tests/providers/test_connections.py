@@ -3,22 +3,22 @@
 import asyncio
 import os
 import pickle
-import ssl
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
 import psutil
 import pytest
 
+from nbfallback import resolve_model, with_model_fallback
 from nbfallback.providers import http
 from tests.support.asking import ask, error_of
-from tests.support.upstream import CLOSE, HANG, RESET, Upstream, answer, refusal, stream, text
+from tests.support.upstream import CLOSE, HANG, RESET, Upstream, answer, refusal, self_signed, stream, text
 
 pytestmark = pytest.mark.anyio
 
@@ -171,23 +171,6 @@ def test_which_hosts_are_proxied(host, proxied, monkeypatch):
     assert http.proxy_for("https", host, None) == ("http://127.0.0.1:1" if proxied else None)
 
 
-def self_signed(path):
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes
-    from cryptography.hazmat.primitives.asymmetric import ec
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=test")
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
-    certificate = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
-    path.write_bytes(certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    return context
-
-
 async def test_certificates_are_checked_against_the_configured_authorities(monkeypatch):
     with Upstream(answer("ok"), tls=self_signed(Path("own.pem"))) as server:
         assert "certificate verify failed" in (await error_of(server.model())).message
@@ -195,3 +178,39 @@ async def test_certificates_are_checked_against_the_configured_authorities(monke
         assert "SSL_CERT_FILE" in (await error_of(server.model())).message
         monkeypatch.setenv("SSL_CERT_FILE", str(Path("own.pem").resolve()))
         assert (await ask(server.model())).text == "ok"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep their authorities in no file")
+async def test_an_authority_in_the_system_store_is_trusted(monkeypatch):
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(http, "_SYSTEM_BUNDLES", ["missing.pem", "company.pem"])
+    monkeypatch.setattr(http, "_ssl_context", http._ssl_context.__wrapped__)  # noqa: SLF001
+    with Upstream(answer("ok"), tls=self_signed(Path("company.pem"))) as server:
+        assert (await ask(server.model())).text == "ok"
+    with Upstream(answer("ok"), tls=self_signed(Path("stranger.pem"))) as server:
+        assert "certificate verify failed" in (await error_of(server.model())).message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may refuse a connection past the backlog")
+async def test_a_host_that_drops_packets_is_given_up_long_before_the_first_output_is_due(monkeypatch):
+    monkeypatch.setattr(http, "CONNECT_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener, ExitStack() as waiting:
+        host, port = listener.getsockname()
+        for _ in range(4):  # once its backlog is full, the kernel drops further attempts
+            client = waiting.enter_context(socket.socket())
+            client.setblocking(False)
+            client.connect_ex((host, port))
+        silent = resolve_model("vllm/m", base_url=f"http://{host}:{port}", first_output_timeout=1000)
+        first, _ = (await ask(with_model_fallback([silent, "sim/ok"]))).attempts
+    assert first.outcome == "network"
+    assert first.error == f"The connection to {host}:{port} failed: no answer came within 0.3 s."
+
+
+async def test_a_refused_connection_reads_the_same_with_windows_error_numbers(monkeypatch):
+    async def refuse(*arguments, **options):
+        raise OSError("All connection attempts failed") from ConnectionRefusedError(10061, "Connect call failed")
+
+    monkeypatch.setattr(anyio, "connect_tcp", refuse)
+    with Upstream() as server:
+        assert (await error_of(server.model())).message.endswith("failed: Connection refused.")

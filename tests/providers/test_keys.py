@@ -1,7 +1,9 @@
 """Where a key goes, and where it must not."""
 
+import asyncio
 import os
 import pickle
+import threading
 import traceback
 from pathlib import Path
 
@@ -111,11 +113,12 @@ async def test_a_damaged_key_is_refused_unsent_and_unquoted(key):
     ],
     ids=["401", "at the cut", "page", "in stream", "bad event", "bad status line", "bad chunk"],
 )
-@pytest.mark.parametrize("place", ["key", "header", "query"])
+@pytest.mark.parametrize("place", ["key", "function", "header", "query"])
 async def test_an_echoed_secret_appears_nowhere(script, place):
     with Upstream(script) as server:
         options = {
             "key": {"api_key": f"{KEY}\n"},
+            "function": {"api_key": lambda: KEY},
             "header": {"headers": {"X-Token": f"Token {KEY}"}},
             "query": {"base_url": f"{server.url}/v1?token={KEY}"},
         }
@@ -128,6 +131,60 @@ async def test_an_echoed_secret_appears_nowhere(script, place):
     assert b"openai-chat/m" in stored
     shown = f"{everything_about(direct)} {everything_about(caught.value)} {model!r} {vars(model)} {model.identity}"
     assert "fake-key" not in f"{shown} {stored}"
+
+
+async def test_a_function_is_asked_for_each_request_and_its_values_are_redacted_everywhere():
+    issued = iter(f"rotating-token-{number}" for number in range(10))
+
+    async def next_token():
+        return next(issued)
+
+    with Upstream(answer("ok")) as server:
+        for function in (lambda: next(issued), next_token, lambda: next_token()):
+            model = server.model(api_key=function)
+            model.check_ready()
+            await ask(model)
+        with pytest.raises(UsageError, match="holds an API key"):
+            await Agent(model, journal=":memory:").arun("Is rotating-token-0 valid?")
+    assert [r.headers["authorization"] for r in server.requests] == [f"Bearer rotating-token-{n}" for n in range(3)]
+
+
+async def test_functions_that_block_hold_up_neither_each_other_nor_the_event_loop():
+    all_here = threading.Barrier(50, timeout=60)  # more than the threads that anyio shares
+
+    def slow_token():
+        all_here.wait()
+        return KEY
+
+    with Upstream(answer("ok")) as server:
+        replies = await asyncio.gather(*(ask(server.model(api_key=slow_token)) for _ in range(50)))
+    assert {reply.text for reply in replies} == {"ok"}
+
+
+def raises(error):
+    def function():
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "words"),
+    [
+        (raises(KeyError(f"https://vault.test/?token={KEY}")), "auth", "raised KeyError"),
+        (raises(ConnectionError("down")), "network", "raised ConnectionError: down"),
+        (lambda: None, "auth", "returned a NoneType"),
+        (lambda: {"token": KEY}, "auth", "returned a dict"),
+        (lambda: f"{KEY}\nx: 1", "auth", "holds a line break"),
+        (lambda: asyncio.Event().wait(), "timeout", "No credentials came"),
+    ],
+)
+async def test_a_function_that_fails_is_named_and_nothing_is_sent(function, kind, words):
+    with Upstream(answer("ok")) as server:
+        error = await error_of(server.model(api_key=function, first_output_timeout=0.5 if kind == "timeout" else 60))
+    assert (error.kind, error.model, server.connections) == (kind, "openai-chat/m", 0)
+    assert words in error.message
+    assert "12345" not in everything_about(error)
 
 
 async def test_a_password_in_the_url_is_sent_as_basic_auth_and_never_shown():

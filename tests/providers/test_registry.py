@@ -5,6 +5,7 @@ import pytest
 from nbfallback import ModelError, UsageError, register_provider, resolve_model
 from nbfallback.flags import split_commas
 from nbfallback.messages import Usage
+from nbfallback.providers.model import WrapperModel, with_settings
 from nbfallback.providers.registry import resolve_candidates, split_spec
 from tests.support.asking import ask, error_of, reply_to
 from tests.support.upstream import DONE, Upstream, answer, refusal, stream, text, usage
@@ -18,6 +19,11 @@ pytestmark = pytest.mark.anyio
     [
         (" OpenAI:gpt-4o ", ("openai", "gpt-4o")),
         ("openrouter/meta/llama:free", ("openrouter", "meta/llama:free")),
+        ("gemini/gemini-3-flash", ("google", "gemini-3-flash")),
+        ("ollama_chat/qwen3:8b", ("ollama", "qwen3:8b")),
+        ("together_ai/openai/gpt-oss-120b", ("together", "openai/gpt-oss-120b")),
+        ("vertex_ai/claude-haiku-4-5@20251001", ("vertex", "claude-haiku-4-5@20251001")),
+        ("anthropic-chat:claude-opus-5-5", ("anthropic", "claude-opus-5-5")),
         ("ollama:hf.co/a/b:Q4", ("ollama", "hf.co/a/b:Q4")),
     ],
 )
@@ -91,6 +97,25 @@ async def test_an_endpoint_of_ones_own(monkeypatch):
         assert (await ask(resolve_model("lab:m"))).model == "lab/m"
     assert server.requests[0].target == "/v1/messages"
     assert server.requests[0].headers["x-api-key"] == "k"
+
+
+@pytest.mark.parametrize("name", ["gemini", "fireworks", "bedrock"])
+async def test_a_name_that_programs_may_have_registered_for_themselves_stays_theirs(name):
+    with Upstream(answer("ok")) as server:
+        register_provider(name, base_url=server.url)
+        assert (await ask(resolve_model(f"{name}/m"))).model == f"{name}/m"
+    assert (server.requests[0].target, server.requests[0].json["model"]) == ("/chat/completions", "m")
+
+
+async def test_settings_can_be_added_to_a_model_that_is_already_made():
+    with Upstream(answer("ok")) as server:
+        model = server.model(settings={"seed": 1, "temperature": 1}, rpm=6000)
+        changed = with_settings(WrapperModel(model), {"temperature": 0})
+        await ask(changed)
+        await ask(model)
+    assert [(request.json["seed"], request.json["temperature"]) for request in server.requests] == [(1, 0), (1, 1)]
+    assert changed.identity == server.model(settings={"temperature": 0, "seed": 1}).identity
+    assert changed.stated_limits.rpm == 6000
 
 
 def test_a_factory_gets_the_options_that_it_takes():
