@@ -9,7 +9,7 @@ import os
 import ssl
 import sys
 import threading
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from ipaddress import ip_address, ip_network
@@ -178,7 +178,9 @@ class HttpStream:
         self._callers_error = sys.exception()
         return self
 
-    async def send(self, timeout: float, error_body_timeout: float) -> None:
+    async def send(
+        self, timeout: float, error_body_timeout: float, on_refusal: Callable[[bytes], None] | None = None
+    ) -> None:
         """Wait for the reply's headers, after which `chunks` has its body. Raises unless the status is a success."""
         with anyio.fail_after(timeout):
             response = await self._response()
@@ -187,7 +189,10 @@ class HttpStream:
         self.chunks = cast("AsyncGenerator[bytes, None]", aiter(response.stream))
         report_headers(response.headers)
         if response.status_code >= 300:
-            raise failure_of_reply(response.status_code, response.headers, await self._error_body(error_body_timeout))
+            body = await self._error_body(error_body_timeout)
+            if on_refusal:
+                on_refusal(body)
+            raise failure_of_reply(response.status_code, response.headers, body)
 
     async def _response(self) -> httpx.Response:
         self._transport = self._pool.take(self._route)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from nbfallback.messages import Value
+from nbfallback.providers.families import Maker
 from nbfallback.providers.settings import EFFORTS, Effort
 
 Protocol = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
@@ -63,6 +64,8 @@ class Preset(Value, frozen=True):
     """Where older versions of a local server listen."""
     own_hosts: str | None = None
     """A pattern of the hosts of a cloud, which has one for each region or customer."""
+    maker: Maker | None = None
+    """Who makes all the models at its usual URL, which decides the rules for a name that says nothing."""
     is_built_in: bool = True
 
 
@@ -80,6 +83,7 @@ _OPENAI = Preset(
     ("OPENAI_API_KEY",),
     ("OPENAI_BASE_URL",),
     price_list="openai",
+    maker="openai",
     dialect=_OPENAI_DIALECT,
 )
 
@@ -96,6 +100,7 @@ PRESETS: dict[str, Preset] = {
         api_path="/v1",
         key_header="x-api-key",
         price_list="anthropic",
+        maker="anthropic",
     ),
     "google": Preset(
         "gemini",
@@ -105,6 +110,7 @@ PRESETS: dict[str, Preset] = {
         api_path="/v1beta",  # the `-latest` aliases exist only here
         key_header="x-goog-api-key",
         price_list="google",
+        maker="google",
     ),
     "mistral": Preset(
         "openai-chat",
@@ -112,6 +118,7 @@ PRESETS: dict[str, Preset] = {
         ("MISTRAL_API_KEY",),
         api_path="/v1",
         price_list="mistral",
+        maker="mistral",
         dialect=Dialect(
             seed_field="random_seed",
             asks_for_usage=False,
@@ -170,7 +177,13 @@ PRESETS: dict[str, Preset] = {
         dialect=Dialect(schema="json_mode", needs_reasoning=True, documents="never"),
     ),
     "xai": Preset(
-        "openai-chat", "https://api.x.ai", ("XAI_API_KEY",), api_path="/v1", price_list="x-ai", dialect=_NO_DOCUMENTS
+        "openai-chat",
+        "https://api.x.ai",
+        ("XAI_API_KEY",),
+        api_path="/v1",
+        price_list="x-ai",
+        maker="xai",
+        dialect=_NO_DOCUMENTS,
     ),
     "together": Preset(
         "openai-chat",

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from contextlib import aclosing
 from copy import copy
+from functools import partial
 from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -16,7 +17,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from nbfallback.errors import ModelError
+from nbfallback.errors import ModelError, UsageError
 from nbfallback.messages import Json, Request, Response, Usage, as_request
 from nbfallback.providers import keys, ollama
 from nbfallback.providers.auth import ApiKey, Auth
@@ -26,6 +27,7 @@ from nbfallback.providers.model import ModelStream, Reply
 from nbfallback.providers.routes import Route, find_routes
 from nbfallback.providers.settings import FREE, Settings, listed_cost, read_prices, read_settings
 from nbfallback.providers.wire.reader import Reader
+from nbfallback.providers.wire.turn import whole_turn
 from nbfallback.providers.wire.writer import Writer
 from nbfallback.text import clip, well_formed
 
@@ -78,7 +80,8 @@ class RemoteModel:
     def _codec_for(self, route: Route) -> _Codec:
         module = import_module(f"nbfallback.providers.wire.{route.codec}")  # only those in use
         settings = replace(self._settings, extra_body=(route.extra_body or {}) | (self._settings.extra_body or {}))
-        return _Codec(route, module.RequestWriter(self.spec, route.model, settings, route.dialect), module.ReplyReader)
+        writer = module.RequestWriter(self.spec, route.model, settings, route.dialect, route.maker)
+        return _Codec(route, writer, module.ReplyReader)
 
     def __repr__(self) -> str:
         return f"<Model {self.spec} at {self._endpoint.url}>"
@@ -103,6 +106,22 @@ class RemoteModel:
             error.model = self.spec
             raise
 
+    def check_request(self, request: Request) -> None:
+        self._codecs_that_take(request)
+
+    def _codecs_that_take(self, request: Request) -> list[_Codec]:
+        """Azure, for one, takes a PDF only on Responses."""
+        codecs, refusals = [], []
+        for codec in self._codecs:
+            try:
+                codec.writer.check_request(request)
+                codecs.append(codec)
+            except UsageError as refusal:
+                refusals.append(refusal)
+        if not codecs:
+            raise refusals[0]
+        return codecs
+
     def price(self, usage: Usage | None, served_model: str | None = None) -> float | None:
         if self._prices == FREE:
             return 0.0
@@ -125,15 +144,17 @@ class RemoteModel:
     async def _reply(self, request: Request) -> Reply:
         self.check_ready()
         wrong_routes: list[ModelError] = []
-        for codec in self._codecs:
+        for codec in self._codecs_that_take(request):
+            turn = whole_turn(codec.writer, codec.reader_type, request, partial(self._exchange, codec))
             has_begun = False
             try:
-                async with aclosing(self._turn(codec, request)) as items:
+                async with aclosing(turn) as items:
                     async for item in items:
                         has_begun = True
                         if isinstance(item, Response):
                             await self._check_prompt_was_whole(codec.route, request, item)
-                            self._codecs = sorted(self._codecs, key=lambda each: each is not codec)
+                            if wrong_routes:  # later requests start with the route that worked
+                                self._codecs = [codec, *(other for other in self._codecs if other is not codec)]
                         yield item
                 return
             except ModelError as error:
@@ -142,13 +163,10 @@ class RemoteModel:
                 wrong_routes.append(error)
         raise wrong_routes[0]
 
-    def _turn(self, codec: _Codec, request: Request) -> Reply:
-        return self._exchange(codec, request, codec.writer.body(request), codec.reader_type())
-
-    async def _open(self, route: Route, url: str, headers: dict[str, str], body: bytes) -> "HttpStream":
+    async def _open(self, route: Route, path: str, headers: dict[str, str], body: bytes) -> "HttpStream":
         from nbfallback.providers.http import HttpStream  # late: a replay needs no httpx
 
-        unsigned = HttpRequest(url, {"content-type": "application/json", **headers}, body)
+        unsigned = HttpRequest(route.address(path), {"content-type": "application/json", **headers}, body)
         signed = await self._auth.authorize(unsigned, route.key_header, self.first_output_timeout)
         return HttpStream(signed.url, signed.headers, body, max(self.first_output_timeout, self.idle_timeout))
 
@@ -157,11 +175,10 @@ class RemoteModel:
         route, writer, _ = codec
         timeout, interruption = self.first_output_timeout, None
         try:
-            async with await self._open(
-                route, route.address(writer.path), writer.headers(request, self._endpoint.headers), body
-            ) as http:
+            http = await self._open(route, writer.path, writer.headers(request, self._endpoint.headers), body)
+            async with http:
                 waiting_since = monotonic()
-                await http.send(timeout, error_body_timeout=min(timeout, TRAILER_SECONDS))
+                await http.send(timeout, min(timeout, TRAILER_SECONDS), on_refusal=reader.read_refusal)
                 socket_timeout_suffices = False
                 while reader.failure is None:
                     if socket_timeout_suffices:  # a cancel scope for each chunk would double the cost of a delta
@@ -175,7 +192,8 @@ class RemoteModel:
                     events = reader.feed(chunk)
                     for event in events:
                         yield event
-                    if events:  # the clock restarts after the yields, so that a slow consumer is not a silent model
+                    if events or reader.is_working(self.idle_timeout):
+                        # The clock restarts after the yields, so that a slow consumer is not a silent model.
                         timeout, waiting_since = self.idle_timeout, monotonic()
                     mid_reply = bool(events) and not reader.finish
                     socket_timeout_suffices = mid_reply and self.idle_timeout >= self.first_output_timeout
@@ -193,7 +211,8 @@ class RemoteModel:
         yield outcome
 
     def _outcome(self, reader: Reader, interruption: ModelError | None) -> Response | ModelError:
-        cost = self.price(reader.usage, reader.served_model)
+        is_billed = reader.billed is not None and self._prices is None
+        cost = reader.billed if is_billed else self.price(reader.usage, reader.served_model)
         if reader.finish and reader.failure is None:  # an interruption after the finish signal does not matter
             return reader.response(self.spec, cost)
         failure = reader.failure or interruption
@@ -229,11 +248,12 @@ class RemoteModel:
 
     async def _ollama_refuses(self, route: Route, request: Request) -> bool:
         """Any other failure proves nothing, as with a proxy that serves only Chat Completions."""
-        url = replace(route, url=route.url.removesuffix("/v1")).address("/api/chat")
+        own_api = replace(route, url=route.url.removesuffix("/v1"))
         try:
-            async with await self._open(
-                route, url, self._endpoint.headers, ollama.fit_check(route.model, request)
-            ) as http:
+            http = await self._open(
+                own_api, "/api/chat", self._endpoint.headers, ollama.fit_check(route.model, request)
+            )
+            async with http:
                 await http.send(self.first_output_timeout, error_body_timeout=TRAILER_SECONDS)
         except (ModelError, TimeoutError) as error:
             return isinstance(error, ModelError) and error.kind == "context_overflow"

@@ -15,8 +15,8 @@ from nbfallback.messages import Json, Value
 from nbfallback.providers import environment
 from nbfallback.providers.clouds import Aws, Azure, Cloud, GoogleCloud
 from nbfallback.providers.endpoint import Endpoint
-from nbfallback.providers.families import family_of
-from nbfallback.providers.presets import AWS_REGION, GOOGLE_LOCATION, PRESETS, Dialect
+from nbfallback.providers.families import Maker, family_of
+from nbfallback.providers.presets import AWS_REGION, GOOGLE_LOCATION, Dialect
 
 AZURE_API_VERSION = "2025-04-01-preview"
 """For a deployment's own URL, which Azure refuses without a version."""
@@ -36,6 +36,7 @@ class Route(Value, frozen=True):
     dialect: Dialect
     key_header: str
     price_list: str | None
+    maker: Maker | None
     extra_body: Json | None = None
     is_wrong: Callable[[ModelError], bool] = _never
     """Whether a failure before any reply means that the next route should be tried."""
@@ -59,6 +60,7 @@ def find_routes(endpoint: Endpoint, name: str) -> tuple[list[Route], Cloud | Non
         dialect=preset.dialect,
         key_header=preset.key_header,
         price_list=preset.price_list if endpoint.is_vendor or preset.own_hosts else None,
+        maker=preset.maker if endpoint.is_vendor else None,
     )
     if not preset.is_built_in:
         return [usual], None
@@ -101,7 +103,7 @@ def _openai_elsewhere(route: Route, endpoint: Endpoint) -> list[Route]:
 
 def _chat_and_responses(chat: Route, responses: Route) -> list[Route]:
     """Not every server has Responses, and a deployment's name may hide a model that needs it."""
-    responses = replace(responses, is_wrong=_lacks_responses)
+    responses = replace(responses, maker="openai", is_wrong=_lacks_responses)
     if family_of(chat.model).needs_responses:
         return [responses, chat]
     return [replace(chat, is_wrong=_asks_for_responses), responses]
@@ -126,11 +128,9 @@ def _azure(route: Route) -> list[Route]:
     if re.match(r"https?://[^/]+\.models\.ai\.azure\.com", resource):  # one model, on a server of its own
         url = f"{resource.removesuffix('/v1')}/v1"
         return [replace(current, url=url, dialect=Dialect(), key_header="authorization")]
-    family = family_of(route.model)
-    if family.maker == "anthropic" or "/anthropic/" in route.url:
+    if family_of(route.model).maker == "anthropic" or "/anthropic/" in route.url:
         url = f"{resource.removesuffix('/v1')}/anthropic/v1"
-        claude = PRESETS["anthropic"]
-        return [replace(current, codec="anthropic", url=url, dialect=claude.dialect, key_header=claude.key_header)]
+        return [replace(current, codec="anthropic", url=url, key_header="x-api-key", maker="anthropic")]
     responses = replace(current, codec="openai_responses")
     if deployment:
         responses = replace(responses, extra_body={"model": unquote(deployment)})
@@ -154,7 +154,7 @@ def _bedrock(route: Route, endpoint: Endpoint) -> tuple[list[Route], Cloud]:
     if family_of(model).maker == "anthropic":
         betas = endpoint.headers.get("anthropic-beta", "").replace(",", " ").split()
         extra_body = {"anthropic_beta": betas} if betas else None
-        route = replace(route, codec="bedrock_claude", dialect=PRESETS["anthropic"].dialect, extra_body=extra_body)
+        route = replace(route, codec="bedrock_claude", extra_body=extra_body)
     return [route], Aws(region)
 
 
@@ -162,18 +162,18 @@ def _vertex(route: Route) -> tuple[list[Route], Cloud]:
     location, model = _split_region(route.model, GOOGLE_LOCATION)
     model = re.sub(r"^(publishers/)?(google|anthropic)/(models/)?(?=gemini|claude)", "", model)
     if family_of(model).maker == "anthropic":
-        codec, version, collection, like = "vertex_claude", "v1", "publishers/anthropic", "anthropic"
+        codec, version, collection = "vertex_claude", "v1", "publishers/anthropic"
     elif "/" in model:  # an open model, such as meta/llama-4-scout-17b-16e-instruct-maas
-        codec, version, collection, like = "openai_chat", "v1", "endpoints/openapi", "vllm"
+        codec, version, collection = "openai_chat", "v1", "endpoints/openapi"
     else:
-        codec, version, collection, like = "gemini", "v1beta1", "publishers/google", "google"
+        codec, version, collection = "gemini", "v1beta1", "publishers/google"
     url = route.url
     if "/projects/" not in url:
         url = url if re.search(r"/v\d\w*$", url) else f"{url}/{version}"
         url += "/projects/{project}/locations/{location}"
     if regional := re.match(rf"https://(?:({GOOGLE_LOCATION})-aiplatform|aiplatform\.(us|eu)\.rep)\.", url):
         location = regional[1] or regional[2]
-    route = replace(route, codec=codec, url=f"{url}/{collection}", model=model, dialect=PRESETS[like].dialect)
+    route = replace(route, codec=codec, url=f"{url}/{collection}", model=model)
     return [route], GoogleCloud(location)
 
 

@@ -1,11 +1,12 @@
 """Claude on Amazon Bedrock: Anthropic's protocol, with the model in the path and the reply in an event stream."""
 
+import re
 from functools import cached_property
 from urllib.parse import quote
 
 import msgspec
 
-from nbfallback.messages import Json, Request
+from nbfallback.messages import Json, OutputSpec, Request
 from nbfallback.providers.wire import anthropic
 from nbfallback.providers.wire.event_stream import EventStreamReader
 from nbfallback.providers.wire.reader import WireStruct
@@ -21,6 +22,10 @@ class RequestWriter(anthropic.RequestWriter):
 
     def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
         return {name: value for name, value in given.items() if name != "anthropic-beta"}
+
+    def enforced_output(self, request: Request) -> OutputSpec | None:
+        is_withheld = re.search(r"claude-(opus-4-1|fable-5)", self.model)  # although Anthropic's own API has it
+        return None if is_withheld else super().enforced_output(request)
 
     def options(self, request: Request) -> Json:
         """What Anthropic takes in headers, Bedrock takes in the body."""

@@ -28,6 +28,8 @@ from nbfallback.providers.wire.event_stream import EventStreamReader
 from nbfallback.providers.wire.reader import BLOCK_OVERHEAD, Count, EventData, WireStruct, parse_arguments
 from nbfallback.providers.wire.writer import Writer, without_nones
 
+_CACHE_POINT = {"cachePoint": {"type": "default"}}
+
 
 class RequestWriter(Writer):
     history_field = "messages"
@@ -40,18 +42,37 @@ class RequestWriter(Writer):
     def options(self, request: Request) -> Json:
         settings = self.settings
         system = schemas.system_with_schema(request)  # few of Bedrock's models can be held to a schema
+        sampling = self.sampling(reasons=self.reasons)
         config = {
             "maxTokens": settings.max_tokens,
-            "temperature": None if settings.temperature is None else min(settings.temperature, 1.0),
-            "topP": settings.top_p,
-            "stopSequences": settings.stop or None,
+            "temperature": min(sampling["temperature"], 1.0) if "temperature" in sampling else None,
+            "topP": sampling.get("top_p"),
+            "stopSequences": settings.stop if settings.stop and self.family.takes_stop else None,
         }
         tools = [_tool(tool) for tool in request.tools or _past_tools(request)]
+        cache_point = [_CACHE_POINT] if self.cache_plan(request).system else []
         return {
-            "system": [{"text": system}] if system else None,
+            "system": [{"text": system}, *cache_point] if system else None,
+            "additionalModelRequestFields": self._reasoning(),
             "inferenceConfig": without_nones(config) or None,
             "toolConfig": {"tools": tools} if tools else None,
         }
+
+    def _reasoning(self) -> Json | None:
+        """Each maker's models take an effort in a field of their own."""
+        if self.effort and "gpt-oss" in self.model:
+            return {"reasoning_effort": self.effort}
+        if self.effort and self.family.maker in ("openai", "xai"):
+            return {"reasoning": {"effort": self.effort}}
+        return None
+
+    @property
+    def marks_cache(self) -> bool:
+        return "amazon.nova" in self.model
+
+    def mark_cache(self, item: Json) -> None:
+        if "text" in item["content"][-1]:  # the only kind of block that Nova is known to take one after
+            item["content"].append(_CACHE_POINT)
 
     def user(self, parts: Sequence[Part]) -> Json:
         content = [_block(part) for part in parts]
