@@ -340,16 +340,22 @@ LEFT_EARLY = "The stream was left early, which interrupted its run. Run it again
 
 class _Stream:
     def __init__(self, request: RunRequest, context: RunContext) -> None:
-        self._request, self._context = request, context
+        self.request, self._context = request, context
         self.line = request.proposed.line
         """Equal for streams of the same request."""
+        self.gate = context.gate
+        """Admits the run's requests and writes. It can be replaced until the stream starts."""
         self.is_in_block = False
         """In a `with` block it is the block's end that interrupts the run, and not the loop's."""
         self.run: Run | None = None
         """The run as far as it has come, also after an error or an interrupt. None if nothing is recorded."""
 
+    def has_same_request(self, other: "_Stream") -> bool:
+        ours, theirs = self.request.proposed, other.request.proposed
+        return ours.store is theirs.store and ours.line == theirs.line and ours.state.request == theirs.state.request
+
     async def _execute(self, context: RunContext) -> Run:
-        return await execute(self._request, context, self._keep)
+        return await execute(self.request, replace(context, gate=self.gate), self._keep)
 
     def _keep(self, run: Run) -> None:
         self.run = run

@@ -37,7 +37,7 @@ class DecisionButtons:
     Args:
         on_decided: Called in the kernel's own turn, to resume the run.
         on_recorded: Called before that, in any thread.
-        on_refused: Gets the reason why a click did nothing. Without it, that is shown below the buttons.
+        on_refused: Gets the reason why a click came too late, since the buttons, which show it too, may soon be gone.
         are_replacing: They appear where other buttons were, so the second half of a double click must miss them.
     """
 
@@ -45,14 +45,13 @@ class DecisionButtons:
         self,
         run: RunView,
         on_decided: Callable[[Run], object],
-        on_refused: Callable[[str], object] | None = None,
+        on_refused: Callable[[str], object] = lambda reason: None,
         *,
         on_recorded: Callable[[], object] = lambda: None,
         are_replacing: bool = False,
     ) -> None:
         self._shown = shown = RunView(run.recorder, run.config, run.info)
-        self._on_decided, self._on_recorded = on_decided, on_recorded
-        self._on_refused = on_refused or self._show_refusal
+        self._on_decided, self._on_refused, self._on_recorded = on_decided, on_refused, on_recorded
         self._lock = threading.Lock()
         self._buttons: list[tuple[str, Widget]] = []
         """Each with the name of its row."""
@@ -92,7 +91,7 @@ class DecisionButtons:
         model = self._shown.next_model
 
         def repin(run: Run) -> None:
-            if revision(run.snapshot()) != revision(self._shown):
+            if self._has_moved_on(run):
                 raise UsageError("The run has moved on since that button was shown, so the click did nothing.")
             if model:
                 run.repin(model, resume=False)
@@ -125,7 +124,9 @@ class DecisionButtons:
             try:
                 record(run)
             except NbfallbackError as error:
-                self._on_refused(str(error))
+                self._refusal.value = macros(CELL).refusal(str(error))
+                if self._has_moved_on(run):
+                    self._on_refused(str(error))
                 return
             self._recorded[name] = run
             for row_name, each in self._buttons:
@@ -138,8 +139,8 @@ class DecisionButtons:
             for name, each in self._buttons:
                 each.disabled = name in self._recorded
 
-    def _show_refusal(self, reason: str) -> None:
-        self._refusal.value = macros(CELL).refusal(reason)
+    def _has_moved_on(self, run: Run) -> bool:
+        return revision(run.snapshot()) != revision(self._shown)
 
 
 def _supply(question: Question, field: Widget, run: Run) -> None:

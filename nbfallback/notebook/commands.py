@@ -10,10 +10,11 @@ from IPython.core.error import StdinNotImplementedError
 
 from nbfallback import flags
 from nbfallback.agent import Agent
-from nbfallback.errors import UsageError
+from nbfallback.errors import JournalError, UsageError
 from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.notebook import arguments
-from nbfallback.notebook.display import RunDisplay, open_displays
+from nbfallback.notebook.display import RunDisplay
+from nbfallback.notebook.displays import open_displays
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import Slot
@@ -21,6 +22,8 @@ from nbfallback.prompts import Template
 from nbfallback.providers import registry
 from nbfallback.render import Extras, dry_run
 from nbfallback.run import Run
+from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.session import current_session
 from nbfallback.text import did_you_mean, plural
 
 COMMANDS = ("models", "alias", "login", "resume", "stop", "playground", "help")
@@ -34,7 +37,6 @@ _CLASHES = {
     "--system": ("--system-var",),
 }
 _READS_ITS_OUTPUT = "{} would ask something new each time that the cell runs. Give -o another name."
-_FENCED_CODE = re.compile(r"^(?P<fence>`{3,})[^`\n]*\n(?P<code>.*?)(?:^(?P=fence)`*[ \t]*$|\Z)", re.M | re.S)
 
 
 def run_cell(settings: Settings, line: str, body: str) -> None:
@@ -95,11 +97,7 @@ def _ask_once(
         return
     stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=after, attach=attach)
     extras = Extras(options.format, tuple(notes), variable=options.out)
-    run = RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
-    # A replay adds no cell, or each Run All would add it once more.
-    if options.format == "code" and run and not run.replayed:
-        blocks = [block["code"].rstrip() for block in _FENCED_CODE.finditer(run.text)]
-        settings.shell.set_next_input("\n\n".join(blocks) or run.text.strip(), replace=False)
+    RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
 
 
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
@@ -236,7 +234,7 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
     decisions = flags.names_given(options, flags.DECISIONS)
     if len(decisions) > 1:
         raise UsageError(f"{decisions[0]} and {decisions[1]} can't be used together. Leave one out.")
-    run = arguments.find_run(settings, options, name)
+    run = _run_to_resume(settings, options, name)
     if options.out is None and settings.namespace.get(name) is run:
         options.out = name
     variable.bind(options.out)
@@ -246,6 +244,8 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
     elif decisions:
         decide = getattr(run, decisions[0].removeprefix("--"))
         decide(call=options.call, resume=False)
+    if options.repin is not None:
+        run.repin(options.repin, resume=False)
     try:
         stream = agent.stream_resume(run)
     except UsageError as error:
@@ -254,6 +254,19 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
         raise
     extras = Extras(options.format or settings.format, variable=options.out)
     RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
+
+
+def _run_to_resume(settings: Settings, options: Options, name: str) -> Run:
+    """A card's advice gives only a run's id, although its cell or its agent may have had a journal of its own."""
+    try:
+        return arguments.find_run(settings, options, name)
+    except (UsageError, JournalError):
+        session = current_session()
+        store = session.store_that_had(name) if options.journal is None else None
+        if store is None:
+            raise
+        recorder = RunRecorder.load(store, name)
+        return Run(recorder, session.recall(store, recorder.state.header))
 
 
 def _stop(namespace: dict[str, Any], words: list[str]) -> None:

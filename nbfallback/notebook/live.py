@@ -1,19 +1,35 @@
-"""A run while it is being worked on: `LiveState` folds its events, and `LiveOutput` shows that state in a cell."""
+"""A run while it is being worked on: `LiveState` folds its events, and `LiveCard` or `StatusLine` shows them."""
 
 import shutil
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import ceil
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nbfallback import events
+from nbfallback.errors import describe
 from nbfallback.messages import Attempt
 from nbfallback.notebook.streaming_text import StreamingText
-from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, button, close, column, html, styled_column
+from nbfallback.notebook.widgets import Refresh, RefreshThread, Widget, button, close, column, html
+from nbfallback.render import Bundle, notice
+from nbfallback.render.style import date, model_name
 from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import RUNNING, SIMULATED, STATUSES, Bar, CallView, Timeline, call_view, timeline
+from nbfallback.render.view import (
+    RUNNING,
+    SIMULATED,
+    STARTED,
+    STATUSES,
+    Bar,
+    CallView,
+    Timeline,
+    call_view,
+    present_state,
+    timeline,
+)
 from nbfallback.runner.state import Step
 from nbfallback.text import clip, one_line, printable
 
@@ -78,6 +94,12 @@ def _describe(event: events.Event) -> str:
     return f"{clip(repr(event).removesuffix(')'), 138)})"
 
 
+class _Wait(NamedTuple):
+    verb: str
+    reason: str
+    until: float
+
+
 class LiveState:
     """A run in progress, as its events have told it.
 
@@ -103,7 +125,9 @@ class LiveState:
         """By model. There are two only during a hedge."""
         self._ended_attempts: dict[int, list[Attempt]] = {}
         self._tool_being_written = ""
-        self._retry_at = 0.0
+        self._wait: _Wait | None = None
+        self.held_since: float | None = None
+        """Set while a write waits until the kernel can say whether Stop was clicked."""
 
     def recall(self, steps: Sequence[Step]) -> None:
         """Take in what a resumed run had done before."""
@@ -139,6 +163,7 @@ class LiveState:
     def _add_attempt_event(self, event: events.Event) -> None:
         match event:
             case events.AttemptStarted():
+                self._wait = None
                 if not event.hedged:
                     self.open_attempts.clear()
                 self.open_attempts[event.model] = Attempt(
@@ -151,7 +176,16 @@ class LiveState:
             case events.Restarted():
                 self.text, self.reasoning = [], []
             case events.RetryScheduled():
-                self._retry_at = time.time() + event.seconds
+                self._wait = _Wait("Retrying", self._last_failure(), time.time() + event.seconds)
+            case events.Waiting():
+                reason = f"for {model_name(event.model)}: {event.reason}"
+                self._wait = _Wait("Waiting", reason, time.time() + event.seconds)
+
+    def _last_failure(self) -> str:
+        failed = [attempt for attempt in self._ended_attempts.get(self.step, []) if attempt.error]
+        if not failed:
+            return ""
+        return f"after {describe(failed[-1].outcome, failed[-1].http_status)} from {model_name(failed[-1].model)}"
 
     def _add_delta(self, delta: events.Delta) -> None:
         if isinstance(delta, events.TextDelta):
@@ -181,65 +215,44 @@ class LiveState:
             return "Running", ", ".join(dict.fromkeys(tools))
         attempts = list(self.open_attempts.copy().values())
         if not attempts:
-            wait = self._retry_at - time.time()
-            return ("Retrying", f"in {wait:.1f} s") if wait > 0 else ("Working", "")
+            return self._activity_between_attempts()
         if attempts[0].first_output is None:
             return "Waiting", f"for {' and '.join(attempt.model for attempt in attempts)}"
         if self._tool_being_written:
             return "Calling", self._tool_being_written
         return ("Streaming", f"from {attempts[0].model}") if self.text else ("Thinking", "")
 
-
-class LiveOutput:
-    """Shows a `LiveState` in a slot, from `start` until `stop`. A run that ends within one frame is never shown.
-
-    Args:
-        widgets: Whether to use widgets. Without them, a terminal gets a status line.
-        on_stop: What the Stop button does. Only a run in the background has one.
-    """
-
-    def __init__(
-        self, state: LiveState, slot: Slot, *, widgets: bool, as_markdown: bool, on_stop: Callable[[], None] | None
-    ) -> None:
-        self._state, self._slot = state, slot
-        self._widgets, self._as_markdown, self._on_stop = widgets, as_markdown, on_stop
-        self._view: _LiveCard | _StatusLine | None = None
-        self._thread = RefreshThread(Refresh(self._draw, every=FRAME_SECONDS), on_end=self._remove)
-
-    def start(self) -> None:
-        owns_the_terminal = sys.stdout.isatty() and self._on_stop is None
-        if self._widgets or owns_the_terminal:
-            self._thread.start()
-
-    def stop(self) -> None:
-        """Returns once the view has left its slot."""
-        self._thread.stop()
-
-    def _draw(self) -> None:
-        if self._view:
-            self._view.draw()
-        elif self._widgets:
-            self._view = _LiveCard(self._state, self._as_markdown, self._on_stop)
-            self._view.draw()
-            self._slot.show(self._view.root)
-        else:
-            self._view = _StatusLine(self._state)
-            self._view.draw()
-
-    def _remove(self) -> None:
-        if self._view:
-            self._slot.clear()
-            self._view.close()
+    def _activity_between_attempts(self) -> tuple[str, str]:
+        now, wait, held_since = time.time(), self._wait, self.held_since
+        if held_since and now > held_since + TICK_SECONDS:
+            return "Holding", "a write until the running cell ends, since this kernel can't hear Stop before then"
+        if wait is None:
+            return "Working", ""
+        return wait.verb, f"{wait.reason} · {ceil(wait.until - now)} s left" if wait.until > now else wait.reason
 
 
-class _StatusLine:
-    """A terminal's live view: one line, which is wiped at the end."""
+def started(run_id: str, state: LiveState, *advice: str) -> Bundle:
+    """What a saved notebook holds of a run that is being worked on."""
+    words = [f"Run {run_id} had not finished when this was written.", *advice, present_state(run_id)]
+    return notice(STARTED._replace(label=f"Started on {date(state.began)}"), " ".join(words))
+
+
+class StatusLine:
+    """A terminal's live view: one line, which is wiped at the end. Where there is no terminal it shows nothing."""
 
     def __init__(self, state: LiveState) -> None:
         self._state = state
         self._line = ""
+        self._thread = RefreshThread(Refresh(self._draw, every=FRAME_SECONDS), on_end=lambda: self._write(""))
 
-    def draw(self) -> None:
+    def start(self) -> None:
+        if sys.stdout.isatty():
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._thread.stop()
+
+    def _draw(self) -> None:
         if self._state.running_tools():  # a tool may print
             self._write("")
             return
@@ -247,9 +260,6 @@ class _StatusLine:
         status = f"● {' '.join(self._state.activity())}"
         tail = _ending(self._state.text, max(width - len(status) - 2, 1))
         self._write(one_line(f"{status}: {tail}" if tail else status, width))
-
-    def close(self) -> None:
-        self._write("")
 
     def _write(self, line: str) -> None:
         if line != self._line:
@@ -263,11 +273,11 @@ def _ending(pieces: list[str], length: int) -> str:
     return "".join(pieces[-length:])[-length:]
 
 
-class _LiveCard:
+class LiveCard:
     """The card as widgets. Each `draw` sends only what has changed, in bounded size."""
 
-    def __init__(self, state: LiveState, as_markdown: bool, on_stop: Callable[[], None] | None) -> None:
-        self._state = state
+    def __init__(self, state: LiveState, run_id: str, as_markdown: bool, on_stop: Callable[[], None] | None) -> None:
+        self._state, self._run_id = state, run_id
         self._drawn_changes = -1
         self._drawn_at = 0.0
         self._head = html(classes="head")
@@ -286,8 +296,11 @@ class _LiveCard:
             column(html(macros(CELL).empty_fold("Events"), "fold"), self._log, classes="events"),
         ]
         if on_stop:
-            children.append(button("Stop", on_stop))
-        self.root = styled_column(*children, classes="cell live")
+            children.append(button("Stop", on_stop, on_arrival=on_stop, tooltip=f"Stop run {run_id}"))
+        self.root = column(*children, classes="cell live")
+
+    def summary(self) -> Bundle:
+        return started(self._state.run_id or self._run_id, self._state)
 
     def draw(self) -> None:
         state = self._state
@@ -310,7 +323,7 @@ class _LiveCard:
         verb, rest = self._state.activity()
         latest = attempts.bars[-1] if attempts.bars else None
         badges = [SIMULATED] if isinstance(latest, Bar) and latest.attempt.simulated else []
-        header = macros(CARD).header(STATUSES["running"]._replace(label=verb), one_line(rest, 120), badges)
+        header = macros(CARD).header(STATUSES["running"]._replace(label=verb), one_line(rest, 500), badges)
         self._head.value = header + macros(CARD).timeline(attempts)
 
     def _draw_calls(self) -> None:
@@ -324,6 +337,3 @@ class _LiveCard:
         self._calls.children = [widget for _, widget in self._call_widgets.values()]
         for _, widget in before.values():
             close(widget)
-
-    def close(self) -> None:
-        close(self.root)

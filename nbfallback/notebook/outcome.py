@@ -69,6 +69,10 @@ class OutputVariable:
             self._namespace[self._name] = value
             self._value = value
 
+    def holds(self, name: str, value: Any) -> bool:
+        """Whether any variable of the notebook, this one or another, still has this value."""
+        return self._namespace.get(name) is value
+
     def __enter__(self) -> "OutputVariable":
         return self
 

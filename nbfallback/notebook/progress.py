@@ -1,18 +1,20 @@
 """A batch in its cell: a widget while it runs, and then a static card. Both are drawn from a `BatchView`."""
 
+import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
-
-from IPython.display import display
 
 from nbfallback.batch.progress import BatchProgress
 from nbfallback.errors import RunPausedError
-from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, close, html, shows_widgets, styled_column
-from nbfallback.render import Bundle
-from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, excerpt, money
+from nbfallback.notebook.cell_output import CellOutput, LiveOutput
+from nbfallback.notebook.widgets import html
+from nbfallback.render import Bundle, notice
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, model_name, money
 from nbfallback.render.templates import CELL, macros
-from nbfallback.render.view import REPLAYED, SIMULATED, STATUSES, Mark, Note
+from nbfallback.render.view import REPLAYED, SIMULATED, STARTED, STATUSES, Mark, Note, as_of
 from nbfallback.text import clip, one_line, plural
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ FIRST_FRAME_SECONDS = 0.15
 SHOWN_ROWS = 5
 SHOWN_COLUMNS = 8
 SHOWN_ERRORS = 3
+_RUN_IT_AGAIN = "For its present state, run the cell again: finished rows are saved, and are not asked again."
+_QUOTED = re.compile(r"""(?<!\w)('[^'\n]*'|"[^"\n]*")""")
 
 
 class ProgressWidget:
@@ -31,37 +35,36 @@ class ProgressWidget:
 
     def __init__(self) -> None:
         self.latest: BatchProgress | None = None
-        self._slot = Slot()
-        self._card: Widget = None
-        self._root: Widget = None
+        self.output = CellOutput()
+        self._live = LiveOutput(self.output, partial(_LiveBatch, self), FRAME_SECONDS, FIRST_FRAME_SECONDS)
 
     def __enter__(self) -> Self:
-        refresh = Refresh(self._draw, every=FRAME_SECONDS, first_after=FIRST_FRAME_SECONDS)
-        self._thread = RefreshThread(refresh, on_end=self._remove)
-        if shows_widgets():
-            self._thread.start()
+        if self.output.has_widgets:
+            self._live.start()
         return self
 
     def __call__(self, progress: BatchProgress) -> None:
         self.latest = progress
 
     def __exit__(self, *exc_info: object) -> None:
-        self._thread.stop()
+        self._live.stop()
+        self.output.finish(None)
+        self._live.close()
 
-    def _draw(self) -> None:
-        if self.latest is None:
-            return
-        if self._root is None:
-            self._card = html()
-            self._root = styled_column(self._card, classes="cell")
-            self._slot.show(self._root)
-        self._card.value = macros(CELL).batch_card(_running_view(self.latest))
 
-    def _remove(self) -> None:
-        if self._root is not None:
-            self._slot.clear()
-            close(self._root)
-            self._root = None
+class _LiveBatch:
+    def __init__(self, source: ProgressWidget) -> None:
+        self._source = source
+        self.root = html()
+
+    def draw(self) -> None:
+        if progress := self._source.latest:
+            self.root.value = macros(CELL).batch_card(_running_view(progress))
+
+    def summary(self) -> Bundle:
+        progress = self._source.latest
+        count = f"with {_answered(progress)}" if progress else "and had only begun"
+        return notice(STARTED, f"On {date(time.time())} this batch had not finished, {count}. {_RUN_IT_AGAIN}")
 
 
 def show_batch(run: Callable[..., "DataFrame"], assign: Callable[["DataFrame"], None]) -> None:
@@ -76,7 +79,7 @@ def show_batch(run: Callable[..., "DataFrame"], assign: Callable[["DataFrame"], 
     def conclude(result: "DataFrame", error: BaseException | None) -> None:
         assign(result)
         if widget.latest:
-            display(batch_card(widget.latest, result, error), raw=True)  # type: ignore[no-untyped-call]
+            widget.output.finish(batch_card(widget.latest, result, error))
 
     try:
         with widget:
@@ -130,7 +133,7 @@ def batch_card(progress: BatchProgress, result: "DataFrame", error: BaseExceptio
     lines = [
         f"{title} · simulated" if SIMULATED in view.badges else title,
         "  " + " · ".join(count.words for count in view.counts),
-        *(f"  {one_line(model, 80)} {wins.words}" for model, wins in view.wins.items()),
+        *(f"  {model_name(model)} {wins.words}" for model, wins in view.wins.items()),
         *(note.text for note in view.notes),
         " · ".join(view.totals),
     ]
@@ -144,6 +147,7 @@ def _running_view(progress: BatchProgress) -> BatchView:
         notes.append(Note("Saving the calls in flight. Interrupt again to cancel them.", AMBER))
     if progress.busy:
         notes.append(Note(f"Waiting for another worker, which has {plural(progress.busy, 'row')}."))
+    notes += [Note(excerpt(sentence, 500), AMBER) for sentence in progress.waiting]
     pace = ["starting"]
     if progress.rate and progress.seconds_left is not None:
         rate = f"{progress.rate:,.1f} rows/s" if progress.rate >= 1 else f"{progress.rate * 60:.1f} rows/min"
@@ -181,13 +185,17 @@ def _view(progress: BatchProgress, status: Mark, notes: list[Note], totals: list
     badges = {REPLAYED: _is_all_replayed(progress), SIMULATED: progress.simulated}
     return BatchView(
         status=status,
-        byline=f"· {progress.done + progress.replayed:,} of {plural(progress.total, 'row')} answered",
+        byline=f"· {_answered(progress)}",
         badges=[badge for badge, shown in badges.items() if shown],
         counts=counts,
         wins=wins,
         notes=notes,
         totals=tuple(totals),
     )
+
+
+def _answered(progress: BatchProgress) -> str:
+    return f"{progress.done + progress.replayed:,} of {plural(progress.total, 'row')} answered"
 
 
 def _is_all_replayed(progress: BatchProgress) -> bool:
@@ -216,19 +224,22 @@ def _ended_notes(progress: BatchProgress, result: "DataFrame", error: BaseExcept
         yield from _commonest_errors(result, "failed", verb="failed", colour=RED)
         yield from _commonest_errors(result, "paused", verb="paused", colour=AMBER)
         yield from _commonest_errors(result, "done", verb="answered", colour=AMBER)
-    if (progress.failed or progress.left) and not isinstance(error, Exception):
-        yield Note("Finished rows are saved. Run it again to go on with the others.", GREY)
+    if progress.failed or progress.paused or progress.left:
+        advice = "" if isinstance(error, Exception) else " Run it again to go on with the others."
+        yield Note(f"{as_of(time.time())} Finished rows are saved.{advice}", GREY)
     yield from (Note(excerpt(note, 1000)) for note in progress.notes)
 
 
 def _commonest_errors(result: "DataFrame", status: str, *, verb: str, colour: str) -> Iterator[Note]:
     """A note for each kind of error among the rows of this status, which quotes the first row that has it."""
     errors = result.loc[(result["status"] == status).to_numpy(), ["error", "run_id"]].dropna(subset="error")
-    kinds: Counter[str] = Counter()
+    # Each paused row waits for a call of its own, so they are all of one kind.
+    texts = ["" if status == "paused" else error.replace(str(run_id), "") for _, error, run_id in errors.itertuples()]
+    if len(set(texts)) > SHOWN_ERRORS:
+        texts = [_without_particulars(text) for text in texts]
+    kinds = Counter(texts)
     first: dict[str, tuple[object, str]] = {}
-    for label, error, run_id in errors.itertuples():
-        kind = "" if status == "paused" else clip(error.replace(str(run_id), ""), 60)
-        kinds[kind] += 1
+    for kind, (label, error, _) in zip(texts, errors.itertuples(), strict=True):
         first.setdefault(kind, (label, error))
     commonest = kinds.most_common(SHOWN_ERRORS)
     for kind, rows in commonest:
@@ -239,6 +250,16 @@ def _commonest_errors(result: "DataFrame", status: str, *, verb: str, colour: st
     others = kinds.total() - sum(rows for _, rows in commonest)
     if others:
         yield Note(f"{plural(others, 'other row')} {verb}: see the `error` column.", colour)
+
+
+def _without_particulars(error: str) -> str:
+    """An error without what is likely to be one row's own: quotations, ids and numbers. Models and statuses stay."""
+    words = _QUOTED.sub("…", clip(error, 2000)).split()
+    kept = []
+    for before, word in zip(["", *words], words, strict=False):
+        is_model_or_status = "/" in word.strip("/") or before == "failed:"
+        kept.append(word if is_model_or_status or not re.search(r"\d", word) else "…")
+    return " ".join(kept)
 
 
 def _roughly(seconds: float) -> str:

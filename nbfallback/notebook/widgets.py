@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 from uuid import uuid4
@@ -20,8 +19,8 @@ from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
 from nbfallback.notebook import clicks
+from nbfallback.notebook.styles import style_sheet
 from nbfallback.render import Bundle
-from nbfallback.render.templates import CARD, macros
 
 Widget = Any
 """ipywidgets has no type annotations."""
@@ -104,7 +103,7 @@ def column(*children: Widget, classes: str = "") -> Widget:
 
 def styled_column(*children: Widget, classes: str) -> Widget:
     """An outermost box, which brings the style sheet for the widgets in it."""
-    return column(html(_style_sheet(), "off"), *children, classes=classes)
+    return column(html(style_sheet("widgets.css"), "off"), *children, classes=classes)
 
 
 def button(
@@ -137,11 +136,6 @@ def close(widget: Widget) -> None:
     for part in parts:
         if part is not None:
             close(part)
-
-
-@cache
-def _style_sheet() -> str:
-    return str(macros(CARD).style_sheet(files(__package__).joinpath("widgets.css").read_text("utf-8")))
 
 
 _Inbox = SimpleQueue[tuple[str, Callable[[], object]]]

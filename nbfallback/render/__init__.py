@@ -5,7 +5,6 @@ Markdown. In those two, times are in square brackets, where `notebooks/nbval.cfg
 """
 
 import re
-import shlex
 import time
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +12,18 @@ from nbfallback.messages import Request
 from nbfallback.render.conversation import request_view
 from nbfallback.render.style import LONGEST_TEXT, date, duration, excerpt, model_name
 from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import STATUSES, Bar, CallView, CardView, Extras, Timeline, as_of, card_view
+from nbfallback.render.view import (
+    STATUSES,
+    Bar,
+    CallView,
+    CardView,
+    Extras,
+    Mark,
+    Timeline,
+    as_of,
+    card_view,
+    present_state,
+)
 from nbfallback.runner.view import RunView
 from nbfallback.text import one_line, signature
 
@@ -31,17 +41,16 @@ def mimebundle(run: RunView, extras: Extras | None = None) -> Bundle:
     card = card_view(run, extras)
     if card.status != STATUSES["done"]:
         now = time.time()
-        present = f"For its present state, run its cell again, or %journal {shlex.quote(card.run_id)}"
-        card = card._replace(dateline=f"{as_of(now)} {present}")
+        card = card._replace(dateline=f"{as_of(now)} {present_state(card.run_id)}")
         if card.status == STATUSES["running"]:
             card = card._replace(byline=f"{card.byline} · as of {date(now)}".strip())
     html = macros(CARD).run_card(card)
     return {"text/plain": as_text(card), "text/markdown": _as_markdown(card), "text/html": str(html)}
 
 
-def notice(status: str, text: str) -> Bundle:
-    """Shown in place of a card, where there is no run to show."""
-    mark, text = STATUSES[status], excerpt(text, 2000)
+def notice(mark: Mark, text: str) -> Bundle:
+    """A few words in place of a card."""
+    text = excerpt(text, 2000)
     return {"text/plain": f"{mark.symbol} {mark.label}. {text}", "text/html": str(macros(CARD).notice(mark, text))}
 
 

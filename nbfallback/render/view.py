@@ -44,6 +44,8 @@ STATUSES = {
     "interrupted": Mark("■", "Interrupted", GREY),
     "running": Mark("●", "Running", BLUE),
 }
+STARTED = Mark("●", "Started", BLUE)
+MOVED = Mark("↳", "Moved", GREY)
 APPROVED = Mark("▶", "Approved", BLUE)
 READY = Mark("▶", "Ready to continue", BLUE)
 REPLAYED = Mark("↺", "Replayed", BLUE)
@@ -195,7 +197,7 @@ def card_view(run: RunView, extras: Extras | None = None) -> CardView:
         has_schema=bool(state.request.output),
         notes=(
             *_history_notes(run),
-            *_ending_notes(run, extras),
+            *_ending_notes(run),
             *_next_steps(run, extras),
             *_given_notes(run, extras),
         ),
@@ -219,6 +221,10 @@ def status_mark(run: RunView) -> Mark:
 def as_of(at: float) -> str:
     """Opens a sentence about something that may have changed by the time that saved output is read."""
     return f"This is how it stood on {date(at)}."
+
+
+def present_state(run_id: str) -> str:
+    return f"For its present state, run its cell again, or %journal {shlex.quote(run_id)}"
 
 
 def _byline(run: RunView) -> str:
@@ -363,13 +369,11 @@ def _history_notes(run: RunView) -> Iterator[Note]:
         yield Note(excerpt(note, 1000))
 
 
-def _ending_notes(run: RunView, extras: Extras) -> Iterator[Note]:
+def _ending_notes(run: RunView) -> Iterator[Note]:
     if run.finish_reason in EARLY_ENDINGS:
         yield Note(EARLY_ENDINGS[run.finish_reason], AMBER)
     elif run.status == "done" and not run.text.strip():
         yield Note("The model finished without saying anything.", AMBER)
-    if run.replayed and extras.format == "code":
-        yield Note("A replay adds no new cell. Copy the code from here.", GREY)
     if run.status == "failed" and run.error:
         yield Note(excerpt(run.error, 2000), RED)
 

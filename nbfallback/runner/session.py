@@ -29,6 +29,7 @@ class Session:
         self._addresses: dict[str, str] = {}
         self._executions: defaultdict[str, list[str]] = defaultdict(list)
         self._used_runs: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
         # A config is found for as long as anything holds it. An agent does, and so does an unfinished run. A service
         # may make an agent for every request, so only a notebook holds on to the configs of all its finished runs.
         self._configs: WeakValueDictionary[tuple[str, str], AgentConfig] = WeakValueDictionary()
@@ -51,11 +52,16 @@ class Session:
 
     def note_used(self, store: Store, run_ids: Iterable[str]) -> None:
         if self.shell:
+            self._stores[_name_of(store)] = store
             self._used_runs[_name_of(store)].update(dict.fromkeys(run_ids))
 
     def used_runs(self, store: Store) -> list[str]:
         """The ids of the runs that this notebook has made or replayed, in the order in which it met them."""
         return list(self._used_runs[_name_of(store)])
+
+    def store_that_had(self, run_id: str) -> Store | None:
+        """An open journal in which this notebook has made or replayed the run."""
+        return next((store for name, store in self._stores.items() if run_id in self._used_runs[name]), None)
 
     def default_journal(self) -> str:
         return self.lasting_address(os.environ.get("NBFALLBACK_JOURNAL") or str(DEFAULT_PATH))

@@ -219,7 +219,7 @@ def test_stop_ends_a_background_run(kernel):
     with Upstream(stream(text("One token"), end=HANG)) as server:
         cell = kernel.run(f"%%agent openai/p --api-base {server.url} --background -o a\nHi")
         kernel.until(lambda: "One token" in kernel.live)
-        again = kernel.run(f"%%agent openai/p --api-base {server.url} --background\nHi", fails=True)
+        again = kernel.run(f"%%agent openai/p --api-base {server.url}\nHi", fails=True)
         assert again.error["ename"] == "RunBusyError"
         kernel.click("Stop")
         assert server.hung_up.wait(20)
