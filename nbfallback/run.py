@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 
 from nbfallback.blocking import Cancelled, Task, block_on
-from nbfallback.errors import NbfallbackError, NbfallbackWarning, RunUnfinishedError, UsageError
+from nbfallback.errors import LimitError, NbfallbackError, NbfallbackWarning, RunUnfinishedError, UsageError
 from nbfallback.events import Event
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.messages import Citation
@@ -123,6 +123,13 @@ class Run(RunView):
             self._resume()
         return self
 
+    def resume(self) -> Self:
+        """Continue a run that has stopped. It answers no question, and leaves a run that has one as it is."""
+        now = self.snapshot()
+        if not now.pending and now.status != "done":
+            self._resume()
+        return self
+
     def repin(self, model: str | Model, *, resume: bool = True) -> Self:
         """Move the run's later steps to another model: one of its candidates, or any other."""
         config = self._usable_config()
@@ -137,7 +144,7 @@ class Run(RunView):
         if config := config or self._usable_config(chain):
             self.config = replace(config, repinned=chain)
             current_session().remember(self.recorder.store, self.recorder.line, self.config)
-        return self._resume_if_ready(resume)
+        return self.resume() if resume else self
 
     def fork(
         self,
@@ -176,13 +183,15 @@ class Run(RunView):
         return forked
 
     def check_fork(self, model: Models | None = None) -> None:
-        """Raise if a fork, on these models or else on the run's own, would lack its tools or a key."""
+        """Raise if a fork, on these models or else on the run's own, could not be run here."""
         config = self._usable_config(None if model is None else _chain_of(model))
         if config is None:
             raise UsageError(
                 f"No agent in this process has the tools and models of run {self.id!r}, and a journal holds no code. "
                 "Run its cell first, which replays it, and then fork."
             )
+        if config.options.replay_only or current_session().replay_only:
+            raise LimitError("Replay-only mode calls no model, and a new fork would. Turn replay-only off.")
         chain, pin = config.chain, self.state.pin
         if pin and model is None:  # The fork keeps the pin, so the other candidates need no key.
             chain = chain.only(pin.route[0]) if pin.route[0] in chain.labels else config.repinned or chain
@@ -216,16 +225,11 @@ class Run(RunView):
             return [entry for question in questions for entry in decide(state, question, decision, content)]
 
         self._amend(shown.recorder, entries)
-        return self._resume_if_ready(resume)
+        return self.resume() if resume else self
 
     def _amend(self, recorder: RunRecorder, entries: Callable[[State], list[Entry]]) -> None:
         options = self.config.options if self.config else AgentOptions()
         self.recorder = block_on(lambda task: recorder.amend(entries, options.claim_ttl))
-
-    def _resume_if_ready(self, resume: bool) -> Self:
-        if resume and not self.pending and self.status != "done":
-            self._resume()
-        return self
 
     def _resume(self) -> None:
         config = self._usable_config()

@@ -12,7 +12,9 @@ from nbfallback import flags
 from nbfallback.agent import Agent
 from nbfallback.errors import JournalError, UsageError
 from nbfallback.flags import Options, split_commas, split_line
+from nbfallback.messages import Media
 from nbfallback.notebook import arguments
+from nbfallback.notebook.cell_text import refuse_flags_at_the_end, split_cell
 from nbfallback.notebook.display import RunDisplay
 from nbfallback.notebook.displays import open_displays
 from nbfallback.notebook.outcome import OutputVariable
@@ -33,14 +35,16 @@ _FORMAT_INSTRUCTIONS = {
     "code": "\n\nReply with code only, in one fenced block, in Python unless told otherwise.",
 }
 _CLASHES = {
-    "--each": ("--after", "--run", "--attach", "--background", "--raw"),
+    "--each": ("--after", "--run", "--background", "--raw"),
     "--system": ("--system-var",),
 }
 _READS_ITS_OUTPUT = "{} would ask something new each time that the cell runs. Give -o another name."
 
 
 def run_cell(settings: Settings, line: str, body: str) -> None:
+    line, body = split_cell(arguments.CELL_PARSER, line, body)
     with OutputVariable(settings.namespace, line, body) as variable:
+        refuse_flags_at_the_end(arguments.CELL_PARSER, body)
         options = arguments.parse(arguments.CELL_PARSER, split_line(line))
         if options.help:
             print(arguments.CELL_PARSER.format_help())
@@ -82,15 +86,16 @@ def _ask_once(
     settings: Settings, agent: Agent, options: Options, body: str, after: Run | None, variable: OutputVariable
 ) -> None:
     notes: list[str] = []
+    media: list[Media] = []
     prompt = body
     if not options.raw:
         template = Template(body)
         if options.out in template.names:
             raise UsageError(_READS_ITS_OUTPUT.format(f"`{{{options.out}}}` with `-o {options.out}`"))
-        prompt = template.render(settings.namespace, notes.append)
+        prompt = template.render(settings.namespace, notes.append, media)
     if prompt.strip():  # a blank prompt stays blank, so that the agent refuses it
         prompt += _format_instruction(options)
-    attach = arguments.find_attachments(settings.namespace, options.attach or [])
+    attach = [*media, *arguments.find_attachments(settings.namespace, options.attach or [])]
     notes = list(dict.fromkeys(notes))
     if options.dry_run:
         _show_request(agent, prompt, notes, after, attach)
@@ -101,23 +106,24 @@ def _ask_once(
 
 
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
-    from pandas import DataFrame, Series
-
-    from nbfallback.batch.plan import Rows
+    from nbfallback.batch.rows import Rows
     from nbfallback.notebook.progress import show_batch
 
     namespace = settings.namespace
-    frame = arguments.look_up(namespace, options.each, "DataFrame", lambda value: isinstance(value, DataFrame | Series))
+    frame = arguments.look_up(namespace, options.each, "DataFrame", arguments.holds_rows)
+    attach = split_commas(options.attach)
     template = body + _format_instruction(options)
     if options.dry_run:
-        rows = Rows(frame, template, namespace)
-        if len(frame) == 0:
+        rows = Rows(frame, template, namespace, attach)
+        if len(rows) == 0:
             raise UsageError(f"{options.each} has no row to show the prompt of.")
-        notes = [*rows.notes, f"This is the first of {plural(len(frame), 'row')}."]
-        _show_request(agent, rows.prompt(0), notes)
+        notes = [*rows.notes, f"This is the first of {plural(len(rows), 'row')}."]
+        prompt, attachments = rows.prompt_and_attachments(0)
+        _show_request(agent, prompt, notes, attach=attachments)
         return
     jobs = 8 if options.jobs is None else options.jobs
-    show_batch(partial(agent.map, frame, template, jobs=jobs, sample=options.sample, variables=namespace), variable.set)
+    batch = partial(agent.map, frame, template, attach=attach, jobs=jobs, sample=options.sample, variables=namespace)
+    show_batch(batch, variable.set)
 
 
 def _show_request(agent: Agent, prompt: str, notes: list[str], after: Run | None = None, attach: Any = ()) -> None:

@@ -98,8 +98,17 @@ class AgentMagics(Settings):
         """The body before IPython stripped what looked like its own prompts, such as `>>> `."""
         raw, self._raw_cell = self._raw_cell, ""
         first, _, body = raw.lstrip("\r\n").partition("\n")
+        [first] = _mend_first_line([first])
         typed = body if first.rstrip() == f"%%agent {line}".rstrip() else cell
         return typed.replace("\r\n", "\n").lstrip("\n").rstrip()
+
+
+def _mend_first_line(lines: list[str]) -> list[str]:
+    if not lines or lines[0].isascii():
+        return lines
+    from nbfallback.notebook.cell_text import mend_magic_name
+
+    return mend_magic_name(lines)
 
 
 @contextmanager
@@ -123,6 +132,7 @@ def register(shell: Any) -> None:
     shell.register_magic_function(magics.agent_line, "line", "agent")
     shell.register_magic_function(magics.journal_line, "line", "journal")
     shell.events.register("pre_run_cell", magics.note_cell)
+    shell.input_transformers_cleanup.insert(1, _mend_first_line)
 
     def match(context: Any) -> Any:
         found = _MAGIC_LINE.fullmatch(context.text_until_cursor)
