@@ -1,6 +1,7 @@
 """What the inspector and the outage board have in common."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from typing import ClassVar
 from markupsafe import Markup
 
 from nbfallback.errors import NbfallbackError
+from nbfallback.notebook.styles import style_sheet
 from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, button, close, html, row, styled_column
 from nbfallback.render import Bundle
 from nbfallback.render.style import RED, excerpt
 from nbfallback.render.templates import CARD, PANEL, macros
+from nbfallback.render.view import as_of
 
 MOST_OPEN_PANELS = 4
 
@@ -22,6 +25,7 @@ class Panel(ABC):
     """A view with controls that stays open after its cell has ended: the inspector, or the outage board.
 
     Its static snapshot is an output of its own and is kept up to date, so a saved notebook needs no widget state.
+    It is dated, because a page that has been loaded anew hears of no more updates to its outputs.
     """
 
     _open_panels: ClassVar[dict[Hashable, "Panel"]] = {}
@@ -49,10 +53,11 @@ class Panel(ABC):
     @abstractmethod
     def refreshes(self) -> list[Refresh]: ...
 
-    def assemble(self, head: list[Widget], *body: Widget) -> None:
+    def assemble(self, head: list[Widget], *body: Widget, classes: str) -> None:
         close_button = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
         top = row(*head, close_button, classes="bar head ruled")
-        self.root = styled_column(top, self._problem_notice, *body, classes="panel")
+        styles = html(style_sheet("panel.css"), "off")
+        self.root = styled_column(styles, top, self._problem_notice, *body, classes=f"panel {classes}")
         self.redraw()
 
     def redraw(self) -> None:
@@ -72,9 +77,10 @@ class Panel(ABC):
             self._open_panels[place].close()
         self._place = place
         self._open_panels[place] = self
-        self._saved = self._snapshot_bundle()
+        with self.lock:
+            self._saved = self.snapshot()
         self._slot = Slot()
-        self._snapshot_slot = Slot(self._saved)
+        self._snapshot_slot = Slot(_behind_panel(self._saved))
         self._slot.show(self.root)
         refreshes = [*self.refreshes(), Refresh(self._save_snapshot, every=1.0, slowdown=10)]
         self._thread = RefreshThread(*map(self._reporting_problems, refreshes), lock=self.lock)
@@ -136,16 +142,23 @@ class Panel(ABC):
 
         return replace(refresh, work=work)
 
-    def _snapshot_bundle(self) -> Bundle:
-        with self.lock:
-            bundle = self.snapshot()
-        return {**bundle, "text/html": str(macros(PANEL).behind_panel(Markup(bundle["text/html"])))}
-
     def _save_snapshot(self) -> None:
-        bundle = self._snapshot_bundle()
-        if bundle != self._saved:
-            self._saved = bundle
-            self._snapshot_slot.show(bundle)
+        with self.lock:
+            snapshot = self.snapshot()
+        if snapshot != self._saved:
+            self._saved = snapshot
+            self._snapshot_slot.show(_behind_panel(snapshot))
+
+
+def dated(snapshot: Bundle) -> Bundle:
+    line = f"{as_of(time.time())} Run the cell again for the present state."
+    page = macros(PANEL).dated(Markup(snapshot["text/html"]), line)
+    return {"text/plain": f"{snapshot['text/plain']}\n{line}", "text/html": str(page)}
+
+
+def _behind_panel(snapshot: Bundle) -> Bundle:
+    bundle = dated(snapshot)
+    return {**bundle, "text/html": str(macros(PANEL).behind_panel(Markup(bundle["text/html"])))}
 
 
 def _callout(text: str, colour: str) -> str:

@@ -95,6 +95,52 @@ def test_a_worker_that_is_killed_from_outside_is_reported(board):
     assert "Resume" in board.hint
 
 
+def test_a_run_can_be_stepped_through_also_after_a_crash(board):
+    for steps in (1, 2):
+        board.step()
+        assert board.workers[0].state == "held"
+        assert board.requests["primary"] == board.journal["teapot-1"].state.answered == steps
+    board.crash()
+    board.step()
+    assert (board.workers[1].state, board.requests["primary"]) == ("held", 3)
+    board.step()
+    assert board.journal["teapot-1"].status == "done"
+    board.step()
+    assert board.journal.runs()["status"].tolist() == ["done", "running"]
+
+
+def test_a_worker_that_is_told_to_hold_finishes_its_step_first(board):
+    board.set("primary", "stall")
+    board.run(wait=False)
+    with board.changed:
+        assert board.changed.wait_for(lambda: board.log.live.open_attempts, 60)
+    board.hold(wait=False)
+    with pytest.raises(UsageError, match="about to"):
+        board.hold()
+    board.heal()
+    with board.changed:
+        assert board.changed.wait_for(lambda: board.workers[0].state == "held", 60)
+    assert board.journal["teapot-1"].state.answered == 1
+    board.resume()
+    assert board.workers[0].state == "done"
+
+
+def test_a_model_that_is_slower_than_the_deadline_is_not_called_fine(board):
+    board.set("primary", latency=5)
+    assert "sim/primary  too slow" in repr(board)
+    board.heal()
+    assert "sim/primary  fine" in repr(board)
+
+
+def test_a_closed_board_shows_no_live_worker(kernel):  # noqa: F811
+    cell = kernel.run("%agent playground --pace 0 -o board")
+    kernel.run("board.run(hold_at=2)")
+    kernel.until(lambda: "held by" in cell.html)
+    kernel.click("Close")
+    assert "held by" not in cell.html
+    assert "Worker 1 was killed" in cell.text
+
+
 def test_mistakes_are_refused_by_name(board):
     for act, message in [
         (lambda: board.set("primry", 429), "Did you mean 'primary'"),
@@ -102,6 +148,7 @@ def test_mistakes_are_refused_by_name(board):
         (lambda: board.set("primary", latency=-1), "latency"),
         (lambda: board.run(hold_at=0), "hold_at"),
         (board.crash, "No worker"),
+        (board.hold, "No worker"),
         (board.second_worker, "No worker"),
         (board.resume, "no run to resume"),
     ]:
@@ -124,17 +171,17 @@ def test_unattended_it_shows_the_same_static_board_each_time(kernel):  # noqa: F
     def play():
         opened = kernel.run("%agent playground --pace 0 -o board", interactive=False)
         played = kernel.run(f"{SCRIPT}board", interactive=False)
-        return opened.outputs, played.text + as_nbval_sees(played.html)
+        return opened, as_nbval_sees(opened.text + opened.html + played.text + played.html)
 
     opened, board_shown = play()
-    assert (opened, board_shown) == play()
+    assert board_shown == play()[1]
     assert "the pin holds" in board_shown
     assert "RunBusyError" in board_shown
     assert not kernel.widgets
-    assert all(WIDGET not in output for output in opened)
+    assert all(WIDGET not in output for output in opened.outputs)
 
 
-def test_workers_survive_an_interrupt_but_not_the_kernel(kernel):  # noqa: F811
+def test_workers_survive_an_interrupt_but_neither_they_nor_the_folder_outlive_the_kernel(kernel):  # noqa: F811
     cell = kernel.run("%agent playground --pace 0 -o board")
     kernel.run("board.run(hold_at=2)")
     kernel.interrupt()
@@ -144,5 +191,7 @@ def test_workers_survive_an_interrupt_but_not_the_kernel(kernel):  # noqa: F811
     process = psutil.Process(kernel.value("__import__('os').getpid()"))
     workers = process.children()
     assert len(workers) == 2
-    process.kill()
+    folder = Path(kernel.value("board.journal.name")).parent
+    os.killpg(process.pid, signal.SIGKILL)  # as Jupyter does
     kernel.until(lambda: all(map(is_gone, workers)))
+    assert not folder.exists()

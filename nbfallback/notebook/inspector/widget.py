@@ -39,7 +39,7 @@ class Inspector(Panel):
         self._tabs = self._control("ToggleButtons", "tabs", self._switch_tab, options=[RUNS, SUMMARY])
         self._runs = row(self._list_pane(), self._run_pane(), classes="split")
         self._summary = html()
-        self.assemble([self._title, self._tabs], self._runs, self._summary)
+        self.assemble([self._title, self._tabs], self._runs, self._summary, classes="inspector")
 
     def _control(self, kind: str, classes: str, on_change: Callable[[], object], **traits: Any) -> Widget:
         control = make(kind, classes, **traits)

@@ -6,14 +6,13 @@ into words, and board.html draws it. A kernel has one playground at a time, so n
 
 import atexit
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 from IPython.display import display
 
 from nbfallback.flags import HELP, Flag, Parser, require_variable_name
 from nbfallback.notebook.inspector.views import record_table
-from nbfallback.notebook.panel import Panel
+from nbfallback.notebook.panel import Panel, dated
 from nbfallback.notebook.playground.controller import PACE, Controller
 from nbfallback.notebook.playground.log import HEALTH, LESSONS
 from nbfallback.notebook.playground.worker import CANDIDATES, DEADLINE, PROMPT
@@ -68,14 +67,14 @@ class Playground(Controller):
             return _as_text(self)
 
     def close(self) -> None:
+        super().close()
         if self._board:
             self._board.close()
-        super().close()
         atexit.unregister(super().close)
 
     def _ipython_display_(self) -> None:
         if self.is_closed or not shows_widgets():
-            display(_snapshot(self), raw=True)  # type: ignore[no-untyped-call]
+            display(dated(_snapshot(self)), raw=True)  # type: ignore[no-untyped-call]
         else:
             self._board = _Board(self)
             self._board.show("playground")
@@ -92,33 +91,39 @@ class _Board(Panel):
         self._controls: dict[Widget, Callable[[], object]] = {}
         self._values_drawn: dict[Widget, object] = {}
         self._buttons = {
-            "run": self._button("Run", "Start a new run", partial(controller.run, wait=False)),
-            "crash": self._button("Crash", "Kill the worker's process", controller.crash),
-            "heal": self._button("Heal", "Make every model fine", controller.heal),
-            "resume": self._button(
-                "Resume", "Give the same run to a new worker", partial(controller.resume, wait=False)
-            ),
-            "second_worker": self._button(
-                "Start a second worker", "On the same run", partial(controller.second_worker, wait=False)
-            ),
+            "run": self._button("Run", "Start a new run", "run"),
+            "hold": self._button("Hold", "Have the worker wait after this step", "hold"),
+            "step": self._button("Step", "Take one step, and then hold", "step"),
+            "resume": self._button("Resume", "Let a held worker go on, or give the run to a new one", "resume"),
+            "crash": self._button("Crash", "Kill the worker's process", "crash"),
+            "heal": self._button("Heal", "Make every model fine", "heal"),
+            "second_worker": self._button("Start a second worker", "On the same run", "second_worker"),
         }
         board, log = macros(_TEMPLATE), controller.log
-        events = self._pane(lambda: board.events(log.lines[-_MOST_LINES:], height=296))
-        journal = self._pane(lambda: _journal(controller, height=236))
+        # The heights add up to what JupyterLab shows of a notebook on a projector of 720 lines.
+        events = self._pane(lambda: board.events(log.lines[-_MOST_LINES:], height=120))
+        timeline = self._pane(lambda: board.timeline(log, height=84))
+        journal = self._pane(lambda: _journal(controller, height=172))
         self.assemble(
-            [html(board.title(), "grow")],
-            self._pane(lambda: board.hint(log.hint(), DEADLINE)),
-            *(self._candidate_row(name) for name in CANDIDATES),
-            row(*self._buttons.values(), self._pane(lambda: board.workers(log), "grow"), classes="bar ruled"),
+            [html(board.title(DEADLINE), "grow")],
+            self._pane(lambda: board.hint(log, LESSONS)),
+            column(*(self._candidate_row(name) for name in CANDIDATES), classes="candidates"),
+            row(*self._buttons.values(), self._pane(lambda: board.workers(log), "grow"), classes="bar actions ruled"),
             self.notice,
             self._pane(lambda: board.conversation(log, PROMPT)),
-            row(column(events, classes="half"), column(journal, classes="main"), classes="split ruled"),
-            self._pane(lambda: board.timeline(log)),
+            row(column(events, timeline, classes="account"), column(journal, classes="main"), classes="split ruled"),
             self._pane(lambda: board.lessons(log, LESSONS)),
+            classes="board",
         )
 
-    def _button(self, label: str, tooltip: str, action: Callable[[], None]) -> Widget:
-        return button(label, self.handler(action), tooltip=tooltip)
+    def _button(self, label: str, tooltip: str, action: str) -> Widget:
+        def press() -> None:
+            # The second half of a double click comes when the button is already grey, and does nothing.
+            if self._controller.objection(action) is None:
+                options = {} if action in ("crash", "heal") else {"wait": False}
+                getattr(self._controller, action)(**options)
+
+        return button(label, self.handler(press), tooltip=tooltip)
 
     def _pane(self, render: Callable[[], str], classes: str = "") -> Widget:
         pane = html(classes=classes)
@@ -157,7 +162,8 @@ class _Board(Panel):
             for pane, render in self._panes.items():
                 pane.value = render()
             is_unfinished = log.last_owner is not None and log.last_owner.state != "done"
-            suggested = "resume" if is_unfinished else "run"
+            is_held = log.owner is not None and log.owner.state == "held"
+            suggested = "step" if is_held else "resume" if is_unfinished else "run"
             for action, widget in self._buttons.items():
                 widget.button_style = "primary" if action == suggested else ""
                 widget.disabled = controller.objection(action) is not None
@@ -178,14 +184,14 @@ def _snapshot(controller: Controller) -> Bundle:
     with controller.changed:
         controller.read_journal()
         events = board.events(controller.log.lines[-_MOST_LINES:])
-        page = board.snapshot(controller, events, _journal(controller), HEALTH, LESSONS)
+        page = board.snapshot(controller, events, _journal(controller), DEADLINE, LESSONS)
         return {"text/plain": _as_text(controller), "text/html": str(page)}
 
 
 def _as_text(controller: Controller) -> str:
     lines = ["Outage board"]
     for name, requests in controller.requests.items():
-        facts = [HEALTH[controller.log.health[name]], plural(requests, "request")]
+        facts = [controller.log.condition(name), plural(requests, "request")]
         if controller.pin == f"sim/{name}":
             facts.append("pinned")
         lines.append(f"  sim/{name:8} {', '.join(facts)}")

@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import time
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -9,8 +10,17 @@ from typing import Self
 from nbfallback.errors import UsageError, require_number
 from nbfallback.journal import Journal
 from nbfallback.notebook.playground.log import HEALTH, LESSONS, EventLog, Worker
-from nbfallback.notebook.playground.worker import ANSWER, CANDIDATES, DEADLINE, TOOL_STEPS, Job, Report, WorkerProcess
-from nbfallback.run import Run
+from nbfallback.notebook.playground.worker import (
+    ANSWER,
+    CANDIDATES,
+    LAST_STEP,
+    NEXT_STEP,
+    TOOL_STEPS,
+    Job,
+    Report,
+    WorkerProcess,
+)
+from nbfallback.runner.view import RunView
 from nbfallback.simulator import call, serve, simulate
 from nbfallback.simulator.script import Scripted
 from nbfallback.store.queries import ClaimRow, find_claims
@@ -29,6 +39,7 @@ class Controller:
         replies: list[Scripted] = [[text, call(name, **arguments)] for text, name, arguments in TOOL_STEPS]
         latency = _LATENCY if pace else 0
         models = [simulate(*replies, ANSWER, name=name, pace=pace, latency=latency) for name in CANDIDATES]
+        self._pace = pace
         self._folder = tempfile.TemporaryDirectory(prefix="nbfallback-playground-", ignore_cleanup_errors=True)
         self._server = serve(*models)
         self.journal = Journal(Path(self._folder.name, "journal.db"))
@@ -37,7 +48,7 @@ class Controller:
         self.changed = threading.Condition()
         """Held to read or change the log, and notified after each change."""
         self.changes = 0
-        self.recorded: Run | None = None
+        self.recorded: RunView | None = None
         self.claim: ClaimRow | None = None
         """The current run and its claim, as `read_journal` last found them."""
         self._processes: dict[int, WorkerProcess] = {}
@@ -80,6 +91,11 @@ class Controller:
         with self.changed:
             return self.log.hint()
 
+    @property
+    def is_streaming(self) -> bool:
+        """Whether words are arriving. They are not during a stall in the middle of an answer."""
+        return bool(self.log.live.text) and time.monotonic() < self.log.last_output_at + self._pace + 1
+
     def set(self, candidate: str, health: str | int | None = None, *, latency: float | None = None) -> None:
         """Change a candidate's health or its seconds to first output, also in the middle of an answer."""
         name = str(candidate).removeprefix("sim/")
@@ -90,21 +106,46 @@ class Controller:
         with self.changed:
             self._server.set(name, health, latency=latency)
             self.changes += 1
+            if latency is not None:
+                self.log.set_latency(name, latency)
             if health is not None:
                 self.log.set_health(name, health)
 
     def heal(self) -> None:
         """Make every candidate fine, and quick enough for the deadline."""
-        for name, latency in self.latencies.items():
-            self.set(name, "fine", latency=_LATENCY if latency >= DEADLINE else None)
+        for name in CANDIDATES:
+            self.set(name, "fine", latency=_LATENCY if name in self.log.too_slow else None)
 
     def run(self, *, hold_at: int | None = None, wait: bool = True) -> None:
-        """Start a new run. With `hold_at`, its worker waits before that step until `resume` or `crash`."""
+        """Start a new run. With `hold_at`, its worker waits before that step until `step`, `resume` or `crash`."""
         self._start("run", hold_at, wait)
 
     def resume(self, *, hold_at: int | None = None, wait: bool = True) -> None:
         """Give the run to a new worker, or let one that is held go on."""
         self._start("resume", hold_at, wait)
+
+    def hold(self, *, wait: bool = True) -> None:
+        """Have the worker finish its step, and then wait with its claim."""
+        with self.changed:
+            self._require("hold")
+            worker = self.log.owner or self.log.workers[-1]
+            self._hold_at(worker, NEXT_STEP)
+            self.log.you(f"asked {worker.name} to wait after this step.")
+        if wait:
+            self._wait_for(worker)
+
+    def step(self, *, wait: bool = True) -> None:
+        """Take one step and hold: of the run that is held or has stopped, or else of a new run."""
+        with self.changed:
+            self._require("step")
+            self.read_journal()
+            if self.recorded and self.recorded.status != "done":
+                held_at = self.log.owner.hold_at if self.log.owner else None
+                worker = self._begin("resume", (held_at or self.recorded.state.answered + 1) + 1)
+            else:
+                worker = self._begin("run", hold_at=2)
+        if wait:
+            self._wait_for(worker)
 
     def second_worker(self, *, wait: bool = True) -> None:
         """Start another worker on the run that one is working on."""
@@ -119,10 +160,10 @@ class Controller:
         process.kill()
 
     def read_journal(self) -> None:
-        if self.log.run_id and not self.is_closed:
+        if self.log.run_id and self.journal.exists():
             claims = find_claims(self.journal.store, self.log.run_id)
             if claims:  # there is none until the worker has recorded the run
-                self.recorded, self.claim = self.journal[self.log.run_id], claims[0]
+                self.recorded, self.claim = self.journal[self.log.run_id].snapshot(), claims[0]
 
     def objection(self, action: str) -> str | None:
         """Why an action can't be taken now, if it can't."""
@@ -130,15 +171,24 @@ class Controller:
         if self.is_closed:
             return "This playground is closed. Open a new one."
         if action == "heal":
-            is_too_slow = max(self.latencies.values()) >= DEADLINE
-            return None if log.broken or is_too_slow else "Nothing is broken."
+            return None if log.broken else "Nothing is broken."
+        if action == "hold":
+            return self._objection_to_holding()
         if action in ("crash", "second_worker"):
             return None if log.owner else "No worker holds a run. Start one first, as with run(hold_at=2)."
         if action == "resume" and not log.run_id:
             return "There is no run to resume. Start one with run()."
-        if action == "resume" and log.owner and log.owner.state == "held":
+        if action in ("resume", "step") and log.owner and log.owner.state == "held":
             return None
         return "A worker is still on the run. Let it finish, or crash() it." if log.is_busy else None
+
+    def _objection_to_holding(self) -> str | None:
+        worker = self.log.owner or next((each for each in self.log.workers if each.is_alive), None)
+        if worker is None:
+            return "No worker is on a run. Start one first."
+        if worker.state == "held" or worker.hold_at in (NEXT_STEP, self.log.live.step + 1):
+            return f"{worker.name} is waiting already, or is about to."
+        return "The run is on its last step." if self.log.live.step == LAST_STEP else None
 
     def close(self) -> None:
         """End the workers and the server, and delete the journal."""
@@ -148,9 +198,13 @@ class Controller:
         if spare:
             for process in (spare, *processes):
                 process.kill()
+            with self.changed:
+                self.read_journal()  # The last word on the claim, for the board that is left behind.
+                self.changes += 1
             self._server.close()
-            self.journal.close()
-            self._folder.cleanup()
+            with self.changed:
+                self.journal.close()
+                self._folder.cleanup()
 
     def _require(self, action: str) -> None:
         if objection := self.objection(action):
@@ -162,18 +216,25 @@ class Controller:
             hold_at = int(hold_at)
         with self.changed:
             self._require(action)
-            self.changes += 1
-            if action == "run":
-                self.log.begin_run()
-                self.recorded = self.claim = None
-            if action == "resume" and self.log.owner:
-                worker = self.log.owner
-                worker.state = "working"
-                self._processes[worker.pid].proceed(hold_at)
-            else:
-                worker = self._start_worker(hold_at)
+            worker = self._begin(action, hold_at)
         if wait:
             self._wait_for(worker)
+
+    def _begin(self, action: str, hold_at: int | None) -> Worker:
+        self.changes += 1
+        if action == "run":
+            self.log.begin_run()
+            self.recorded = self.claim = None
+        if action == "resume" and (worker := self.log.owner):
+            worker.state = "working"
+            self._hold_at(worker, hold_at)
+            return worker
+        return self._start_worker(hold_at)
+
+    def _hold_at(self, worker: Worker, step: int | None) -> None:
+        self.changes += 1
+        worker.hold_at = step
+        self._processes[worker.pid].hold_at(step)
 
     def _start_worker(self, hold_at: int | None) -> Worker:
         process = self._spare
@@ -181,10 +242,12 @@ class Controller:
         if not process.is_alive:
             process.kill()  # to close its pipes
             process = WorkerProcess(self._folder.name)
-        worker = Worker(f"Worker {len(self.log.workers) + 1}", process.pid)
+        worker = Worker(f"Worker {len(self.log.workers) + 1}", process.pid, hold_at=hold_at)
         self.log.workers.append(worker)
         self._processes[process.pid] = process
-        job = Job(journal=self.journal.name, server=self._server.url, run_id=self.log.run_id, hold_at=hold_at)
+        job = Job(
+            journal=self.journal.name, server=self._server.url, run_id=self.log.run_id, pace=self._pace, hold_at=hold_at
+        )
         process.start(job, partial(self._on_report, worker))
         self._spare = WorkerProcess(self._folder.name)
         return worker

@@ -4,6 +4,7 @@ A lesson is ticked only by what a worker reported. No sentence holds a time or a
 script always gives the same log.
 """
 
+import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from nbfallback.errors import describe
 from nbfallback.fallback.policy import OUTAGES
 from nbfallback.messages import Attempt
 from nbfallback.notebook.live import LiveState
-from nbfallback.notebook.playground.worker import CANDIDATES, Ended, Held, Report
+from nbfallback.notebook.playground.worker import CANDIDATES, DEADLINE, Ended, Held, Report
 from nbfallback.render.style import AMBER, GREEN, GREY, RED
 from nbfallback.render.view import Mark
 
@@ -56,6 +57,8 @@ class Worker:
     name: str
     pid: int
     state: Literal["starting", "working", "held", "done", "refused", "failed", "killed"] = "starting"
+    hold_at: int | None = None
+    """The step before which it waits, or is going to."""
 
     @property
     def has_claim(self) -> bool:
@@ -69,6 +72,8 @@ class Worker:
 class EventLog:
     def __init__(self) -> None:
         self.health = dict.fromkeys(CANDIDATES, "fine")
+        self.too_slow: set[str] = set()
+        """The candidates whose latency is past the deadline."""
         self.lines: list[LogLine] = []
         self.seen: set[str] = set()
         self._runs = 0
@@ -81,6 +86,7 @@ class EventLog:
         self.workers: list[Worker] = []
         self.last_owner: Worker | None = None
         self.text_is_recorded = False
+        self.last_output_at = 0.0
         self._failed_in_step: set[str] = set()
         self._pin_was_shown = False
 
@@ -94,7 +100,7 @@ class EventLog:
 
     @property
     def broken(self) -> list[str]:
-        return [name for name, health in self.health.items() if health != "fine"]
+        return [name for name, health in self.health.items() if health != "fine" or name in self.too_slow]
 
     def begin_run(self) -> None:
         self._runs += 1
@@ -104,13 +110,30 @@ class EventLog:
     def set_health(self, name: str, health: str) -> None:
         if health != self.health[name]:
             self.health[name] = health
-            change = f"healed sim/{name}." if health == "fine" else f"broke sim/{name}: {HEALTH[health]}."
-            self.lines.append(LogLine("You", change))
+            if health != "fine":
+                self.you(f"broke sim/{name}: {HEALTH[health]}.")
+            else:
+                self.you(f"healed sim/{name}{', but it is still too slow' if name in self.too_slow else ''}.")
+
+    def set_latency(self, name: str, seconds: float) -> None:
+        if seconds >= DEADLINE and name not in self.too_slow:
+            self.too_slow.add(name)
+            self.you(f"slowed sim/{name} past the deadline.")
+        elif seconds < DEADLINE and name in self.too_slow:
+            self.too_slow.remove(name)
+            self.you(f"made sim/{name} quick enough again.")
+
+    def condition(self, name: str) -> str:
+        is_only_slow = self.health[name] == "fine" and name in self.too_slow
+        return "too slow" if is_only_slow else HEALTH[self.health[name]]
+
+    def you(self, text: str) -> None:
+        self.lines.append(LogLine("You", text))
 
     def add(self, worker: Worker, report: Report) -> None:
         match report:
             case Held(step):
-                worker.state = "held"
+                worker.state, worker.hold_at = "held", step
                 self._write(worker, f"waits before step {step}, and keeps its claim.")
             case Ended():
                 self._worker_ended(worker, report)
@@ -121,6 +144,8 @@ class EventLog:
             case _:
                 if isinstance(report, events.RunStarted):
                     self.live.text = []  # it was the previous worker's
+                elif isinstance(report, events.Delta):
+                    self.last_output_at = time.monotonic()
                 self.live.add(report)
                 self._describe(worker, report)
 
@@ -225,11 +250,11 @@ class EventLog:
             )
         suitable = _HEALTH_FOR_LESSON.get(unseen[0], _FALLS_BACK)
         if self.health[CANDIDATES[0]] in suitable:
-            return "Press Run. Which model will answer, if any?"
-        return f"Set {PRIMARY} to “{HEALTH[suitable[0]]}”, then press Run."
+            return "Press Run, or Step to go one step at a time. Which model will answer, if any?"
+        return f"Set {PRIMARY} to “{HEALTH[suitable[0]]}”, then press Run or Step."
 
     def _hint_while_busy(self) -> str:
-        if self.owner is None or self.live.pin is None:
+        if self.owner is None or (self.live.pin is None and self.owner.state != "held"):
             return "Watch the timeline. The first model to give a whole answer is pinned."
         if "refused" not in self.seen:
             return "Press Start a second worker. Can two work on one run?"
@@ -238,5 +263,5 @@ class EventLog:
         if "pin" not in self.seen and self.live.pin != PRIMARY and self.broken:
             return f"Press Heal. Will the next step go back to {PRIMARY}?"
         if self.owner.state == "held":
-            return f"Press Resume to let {self.owner.name} go on."
+            return f"Press Step to let {self.owner.name} take one step, or Resume to let it finish."
         return "Let it finish, and watch which model's request count goes up."

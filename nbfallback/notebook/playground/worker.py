@@ -1,10 +1,12 @@
 """A worker process: the job that it does with an ordinary `Agent`, and the kernel's handle on it.
 
-The two exchange lines of JSON. The worker reads a `Job`, and writes a `Report` for each event. It exits when its input
-ends, and the kernel holds the other end of that pipe, so it never outlives the kernel.
+The two exchange lines of JSON. The worker reads a `Job`, and writes a `Report` for each event. The kernel holds the
+other end of its input, which therefore ends however the kernel dies. The worker then deletes the board's folder and
+exits.
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,7 +29,9 @@ from nbfallback.tools.functions import tool
 
 CANDIDATES = ("primary", "backup", "reserve")
 DEADLINE = 4.0
-"""Seconds that a worker waits for a candidate's first output."""
+"""Seconds that a worker waits for a candidate's first output, or for a word that is overdue."""
+NEXT_STEP = 0
+"""As a `hold_at`, whichever step comes next."""
 PROMPT = "The teapot in order 1042 arrived broken. Please put it right."
 TOOL_STEPS: list[tuple[str, str, dict[str, Any]]] = [
     (
@@ -49,6 +53,7 @@ TOOL_STEPS: list[tuple[str, str, dict[str, Any]]] = [
         {"order": 1042},
     ),
 ]
+LAST_STEP = len(TOOL_STEPS) + 1
 ANSWER = (
     "A new blue teapot is on its way as parcel 7731, and should reach you by Thursday. There is no need to "
     "return the broken one. I am sorry for the trouble, and I hope the next pot of tea makes up for it."
@@ -74,11 +79,12 @@ def send_replacement(order: int) -> str:
 
 
 class Job(Value, frozen=True):
-    """The first line that a worker reads. A later line lets a held worker go on, and is its next `hold_at`."""
+    """The first line that a worker reads. Each later line is a new `hold_at`, which may let a held worker go on."""
 
     journal: str
     server: str
     run_id: str
+    pace: float
     hold_at: int | None = None
 
 
@@ -108,12 +114,13 @@ class WorkerProcess:
         self._stderr = TemporaryFile()  # noqa: SIM115
         # It runs as a script, since `-m` would import this package, and with it IPython and the widgets.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
+            [sys.executable, "-P", __file__, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
             cwd=folder,
             env=environment,
+            start_new_session=True,  # or Jupyter would kill it with the kernel, before it could delete the folder
         )
         self.pid = self._process.pid
         self._killed = False
@@ -129,8 +136,8 @@ class WorkerProcess:
         self._reader.start()
         self._send(job)
 
-    def proceed(self, hold_at: int | None) -> None:
-        self._send(hold_at)
+    def hold_at(self, step: int | None) -> None:
+        self._send(step)
 
     def kill(self) -> None:
         """SIGKILL: it gets no chance to tidy up. Returns once its last report has been handled."""
@@ -177,14 +184,15 @@ class _ServedModel:
 
     simulated = True
 
-    def __init__(self, name: str, server: str) -> None:
+    def __init__(self, name: str, job: Job) -> None:
         self.spec = f"sim/{name}"
         self.stream = resolve_model(
             f"openai-chat/{name}",
-            base_url=f"{server}/v1",
+            base_url=f"{job.server}/v1",
             api_key="simulated-key",
             prices={"input": 0, "output": 0},
             first_output_timeout=DEADLINE,
+            idle_timeout=DEADLINE + job.pace,
         ).stream
 
 
@@ -198,11 +206,12 @@ def _read_input(inbox: SimpleQueue[bytes]) -> None:
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as lines:
         for line in lines:
             inbox.put(line)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
     os._exit(0)
 
 
 def _main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # interrupting a cell signals the kernel's whole process group
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows, interrupting a cell signals the kernel's children
     inbox: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_read_input, args=[inbox], daemon=True).start()
     for module in ("filelock", "pydantic", "nbfallback.providers.http", "nbfallback.providers.wire.openai_chat"):
@@ -212,13 +221,17 @@ def _main() -> None:
 
     def on_event(event: Event) -> None:
         nonlocal hold_at
-        if isinstance(event, StepStarted) and event.step == hold_at:
-            _report(Held(event.step))
-            hold_at = msgspec.json.decode(inbox.get())
+        if isinstance(event, StepStarted):
+            while not inbox.empty():
+                hold_at = msgspec.json.decode(inbox.get())
+            if hold_at in (event.step, NEXT_STEP):
+                _report(Held(event.step))
+                while (hold_at := msgspec.json.decode(inbox.get())) == NEXT_STEP:
+                    pass  # It was asked to wait just as it began to.
         _report(event)
 
     try:
-        models = [_ServedModel(name, job.server) for name in CANDIDATES]
+        models = [_ServedModel(name, job) for name in CANDIDATES]
         agent = Agent(models, tools=[look_up_order, check_stock, send_replacement], journal=job.journal, retries=1)
         agent.run(PROMPT, run_id=job.run_id, on_event=on_event)
     except RunBusyError:
