@@ -1,19 +1,17 @@
 """What is sent: settings, images and schemas, checked against the official SDKs' request types."""
 
 import json
-from collections.abc import Mapping
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Literal
 
 import numpy as np
 import pytest
-from pydantic import BaseModel, Field
-from typing_extensions import get_type_hints, is_typeddict
+from pydantic import BaseModel, Field, create_model
 
 from nbfallback import UsageError
 from nbfallback.messages import Image, Message, OutputSpec, Request, Text, ToolResult, ToolSpec
 from tests.support.asking import ask, body_for, user
-from tests.support.upstream import Upstream
+from tests.support.sdk_types import fits_anthropic, fits_gemini, fits_openai_chat, fits_openai_responses
+from tests.support.upstream import Upstream, refusal, stream
 from tests.support.vendors import Anthropic, Chat, Gemini, Responses
 
 pytestmark = pytest.mark.anyio
@@ -42,67 +40,17 @@ ADD = ToolSpec("add", "Add.", {"type": "object", "properties": {"a": {"type": "i
 SETTINGS = {"max_tokens": 4000, "stop": "END", "seed": 1, "reasoning_effort": "low"}
 
 
+def with_optional_fields(count):
+    return create_model("Form", **{f"field_{n}": (str | None, None) for n in range(count)})
+
+
+def nested(depth):
+    return {"type": "object", "properties": {"inner": nested(depth - 1)}} if depth else {"type": "string"}
+
+
 def asking_for(shape, tools=()):
     schema = shape if isinstance(shape, dict) else shape.model_json_schema()
     return Request((user("hi"),), "Be brief.", tools, OutputSpec("Label[int]", schema))
-
-
-def fits(value, shape):
-    """Stricter than pydantic, which lets unknown keys through and checks iterables only when they are read."""
-    origin, arguments = get_origin(shape), get_args(shape)
-    if shape in (Any, object):
-        return True
-    if origin in (Union, UnionType):
-        return any(fits(value, choice) for choice in arguments)
-    if origin is Literal:
-        return value in arguments
-    if is_typeddict(shape):
-        fields = get_type_hints(shape)
-        required = {
-            n for n, hint in get_type_hints(shape, include_extras=True).items() if "Required[" in str(hint)[:30]
-        }
-        known = isinstance(value, dict) and required <= value.keys() <= fields.keys()
-        return known and all(fits(item, fields[name]) for name, item in value.items())
-    if origin and issubclass(origin, Mapping):
-        return isinstance(value, dict) and all(fits(item, arguments[1]) for item in value.values())
-    if hasattr(origin, "__iter__"):
-        return isinstance(value, list) and all(fits(item, arguments[0]) for item in value)
-    return isinstance(value, origin or shape)
-
-
-def fits_openai_chat(body):
-    from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
-
-    return fits(body, CompletionCreateParamsStreaming)
-
-
-def fits_openai_responses(body):
-    from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
-
-    return fits(body, ResponseCreateParamsStreaming)
-
-
-def fits_anthropic(body):
-    from anthropic.types import message_create_params
-    from anthropic.types.beta import message_create_params as beta
-
-    params = beta if "block_binding" in body["thinking"] else message_create_params
-    return fits(body, params.MessageCreateParamsStreaming)
-
-
-def fits_gemini(body):
-    from google.genai import types
-
-    class Body(BaseModel, extra="forbid"):
-        contents: list[types.Content]
-        systemInstruction: types.Content
-        tools: list[types.Tool]
-        generationConfig: types.GenerationConfig
-
-    try:
-        return bool(Body.model_validate_json(json.dumps(body)))
-    except ValueError:
-        return False
 
 
 @pytest.mark.parametrize("own", [True, False], ids=["own history", "foreign history"])
@@ -167,6 +115,14 @@ EFFORT = {"temperature": 0.5, "reasoning_effort": "high"}
             {"reasoning_effort": "none"},
             {"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}},
         ),
+        ("anthropic/claude-opus-5-6", {}, {"max_tokens": 128000}),
+        ("anthropic/claude-haiku-4-5", {"max_tokens": 100000}, {"max_tokens": 64000}),
+        ("anthropic/another-makers", {}, {"max_tokens": 16384}),
+        ("openrouter/anthropic/claude-opus-5.6", SAMPLING, {"temperature": None}),
+        ("mistral/mistral-large-latest", {"temperature": 0}, {"temperature": 0, "top_p": 1}),
+        ("mistral/m", {"temperature": 0, "top_p": 0.5}, {"temperature": 0, "top_p": 1}),
+        ("mistral/m", {"temperature": 0.5}, {"temperature": 0.5, "top_p": None}),
+        ("xai/grok-4.7", {"stop": "END"}, {"stop": None}),
         ("groq/m", {"temperature": np.float32(0.5), "max_tokens": np.int64(5)}, {"temperature": 0.5, "max_tokens": 5}),
     ],
 )
@@ -230,6 +186,12 @@ async def test_a_schema_that_cannot_be_closed_is_sent_as_it_is():
         ("anthropic/claude-haiku-4-5", asking_for(Label, (ADD,)), True, False),
         ("anthropic/claude-haiku-4-5", asking_for(Tree), False, True),
         ("anthropic/claude-haiku-4-5", asking_for(Counts), False, True),
+        ("anthropic/claude-haiku-5-5", asking_for(with_optional_fields(16)), True, False),
+        ("anthropic/claude-haiku-5-5", asking_for(with_optional_fields(17)), False, True),
+        ("openrouter/anthropic/claude-haiku-5.5", asking_for(with_optional_fields(17)), False, True),
+        ("openai-responses/gpt-6-luna", asking_for(nested(10)), True, False),
+        ("openai-responses/gpt-6-luna", asking_for(nested(11)), False, True),
+        ("openai-responses/another-makers", asking_for(Label), True, True),
         ("anthropic/claude-sonnet-4-20250514", asking_for(Label), False, True),
         ("google/gemini-2.5-flash", asking_for(Label), True, False),
         ("google/gemini-2.5-flash", asking_for(Label, (ADD,)), False, True),
@@ -241,3 +203,13 @@ async def test_a_schema_is_enforced_where_it_can_be_and_otherwise_stated(spec, a
     assert ('"json_schema"' in sent or "responseJsonSchema" in sent) == enforced
     assert ("fit this JSON Schema" in sent) == in_words
     assert "Be brief." in sent
+
+
+async def test_a_schema_that_claude_cannot_compile_is_stated_instead():
+    too_complex = refusal(400, "Schema is too complex for compilation.")
+    with Upstream(too_complex, stream(*Anthropic().says("{}"))) as server:
+        await ask(server.model(Anthropic().spec), asking_for(Label))
+    first, second = (request.json for request in server.requests)
+    assert "output_config" in first
+    assert "output_config" not in second
+    assert "fit this JSON Schema" in second["system"]

@@ -129,7 +129,7 @@ class OpenRouter(Chat):
 class Responses(Vendor):
     provider = "openai-responses"
 
-    def _items(self, *items):
+    def items(self, *items):
         done = [{"type": "response.output_item.done", "output_index": n, "item": item} for n, item in enumerate(items)]
         ending = {"model": "m-1", "usage": {"input_tokens": 7, "output_tokens": 3}}
         return [{"type": "response.created", "response": {}}, *done, {"type": "response.completed", "response": ending}]
@@ -145,10 +145,10 @@ class Responses(Vendor):
             {"type": "function_call", "id": f"fc_{n}", "call_id": f"{n}" * 60, "name": "add", "arguments": ARGUMENTS[n]}
             for n in (0, 1)
         ]
-        return self._items(thought, self._message("Adding."), *calls)
+        return self.items(thought, self._message("Adding."), *calls)
 
     def says(self, words):
-        return self._items(self._message(words))
+        return self.items(self._message(words))
 
     def check(self, body):
         items = body["input"]
@@ -169,7 +169,7 @@ class Anthropic(Vendor):
     provider = "anthropic"
     model = "claude-haiku-4-5"
 
-    def _blocks(self, stop_reason, *blocks):
+    def blocks(self, stop_reason, *blocks):
         yield {"type": "message_start", "message": {"model": self.model, "usage": {"input_tokens": 7}}}
         for index, (start, *deltas) in enumerate(blocks):
             yield {"type": "content_block_start", "index": index, "content_block": start}
@@ -194,10 +194,10 @@ class Anthropic(Vendor):
             )
             for n in (0, 1)
         ]
-        return list(self._blocks(stop_reason, thought, self._text("Adding."), *calls))
+        return list(self.blocks(stop_reason, thought, self._text("Adding."), *calls))
 
     def says(self, words, stop_reason="end_turn"):
-        return list(self._blocks(stop_reason, self._text(words)))
+        return list(self.blocks(stop_reason, self._text(words)))
 
     def check(self, body):
         waiting, calls, opening = [], [], None
@@ -225,7 +225,7 @@ class Gemini(Vendor):
     provider = "google"
     model = "gemini-3.5-flash"
 
-    def _parts(self, *parts, reason="STOP"):
+    def parts(self, *parts, reason="STOP"):
         counts = {"promptTokenCount": 7, "candidatesTokenCount": 3}
         events = [{"candidates": [{"content": {"role": "model", "parts": [part]}}]} for part in parts]
         return [*events, {"candidates": [{"finishReason": reason}], "usageMetadata": counts}]
@@ -233,10 +233,10 @@ class Gemini(Vendor):
     def calls(self):
         first, second = ({"functionCall": {"name": "add", "args": json.loads(given)}} for given in ARGUMENTS)
         signed = {**first, "thoughtSignature": self.signature}
-        return self._parts({"text": "hm", "thought": True}, {"text": "Adding."}, signed, second)
+        return self.parts({"text": "hm", "thought": True}, {"text": "Adding."}, signed, second)
 
     def says(self, words, reason="STOP"):
-        return self._parts({"text": words}, reason=reason)
+        return self.parts({"text": words}, reason=reason)
 
     def check(self, body):
         waiting, answered = [], False
