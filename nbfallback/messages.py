@@ -136,6 +136,8 @@ class Request(Value, frozen=True):
     """Tells a chain to ask only the candidate with this label. Further labels are for a chain inside that one."""
     shares_prefix: bool = False
     """Other requests will soon start with the same tools and system prompt, as the rows of a batch do."""
+    shared_opening: str = ""
+    """The text with which their prompts start too, such as a template's instructions."""
 
 
 class Usage(Value, frozen=True, gc=False):

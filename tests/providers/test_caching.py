@@ -155,6 +155,11 @@ REQUESTS = {
     "repair": (Request((user("one"), REPLY, user(REPAIR_OPENING)), RUBRIC), [], True),
     "row": (Request((user("one"),), RUBRIC, shares_prefix=True), ["Judge"], True),
     "row with examples": (Request((user(RUBRIC), REPLY, user("two")), shares_prefix=True), ["Judge"], True),
+    "row with a long template": (
+        Request((user(f"{RUBRIC}\nReview: one"),), shares_prefix=True, shared_opening=f"{RUBRIC}\nReview: o"),
+        ["Judge"],
+        True,
+    ),
     "tools": (Request((user("one"),), RUBRIC, (LOOK,)), ["Judge", "one"], False),
     "follow-up": (Request((user("one"), REPLY, user("two")), RUBRIC), ["Judge", "one", "two"], False),
 }
@@ -176,6 +181,12 @@ async def test_the_same_prefixes_are_marked_on_each_protocol(spec, request_, mar
     assert json.dumps(body).count("Judge") == RUBRIC.count("Judge")
     # OpenAI writes the whole request, at a higher price, unless it is told not to.
     assert (body.get("prompt_cache_options") == {"mode": "explicit"}) == (ends_here and "gpt" in spec)
+
+
+@pytest.mark.parametrize("spec", ["anthropic/claude-opus-5-6", "openai-chat/gpt-6-luna"])
+async def test_a_prompt_is_split_after_the_last_line_that_rows_share(spec):
+    body = await body_for(spec, REQUESTS["row with a long template"][0])
+    assert [block["text"] for block in body["messages"][0]["content"]] == [f"{RUBRIC}\n", "Review: one"]
 
 
 @pytest.mark.parametrize("spec", ["openai-responses/gpt-5.5", "groq/m", "openai/claude-opus-5-6", "openrouter/a/b"])

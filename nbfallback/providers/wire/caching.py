@@ -14,6 +14,8 @@ SHORTEST_PREFIX = 1000
 class CachePlan(Value, frozen=True):
     system: bool = False
     """Mark the end of the tools and the system prompt."""
+    opening: str = ""
+    """Mark the end of this text, in the prompt that starts with it."""
     before_last_reply: bool = False
     """Mark where the previous request ended. A server looks back only some twenty blocks from a mark by itself."""
     whole: bool = False
@@ -26,16 +28,27 @@ def plan_caching(request: Request) -> CachePlan:
     prefix_size = _prefix_size(request)
     if not _is_long(request.messages, prefix_size):
         return CachePlan()
+    has_long_prefix, opening = prefix_size >= SHORTEST_PREFIX, _opening(request.shared_opening)
     if request.tools:
-        return CachePlan(system=prefix_size >= SHORTEST_PREFIX, before_last_reply=True, whole=True)
+        return CachePlan(system=has_long_prefix, opening=opening, before_last_reply=True, whole=True)
     is_follow_up = any(map(_is_prompt, request.messages[1:]))
     goes_on = is_follow_up and not request.shares_prefix  # rows share their earlier turns, but none is followed up
     return CachePlan(
-        system=(goes_on or request.shares_prefix) and prefix_size >= SHORTEST_PREFIX,
+        system=(goes_on or request.shares_prefix) and has_long_prefix,
+        opening=opening,
         before_last_reply=is_follow_up,
         whole=goes_on,
         unused_tail=not goes_on,
     )
+
+
+def _opening(shared: str) -> str:
+    """The shared text up to the end of a line, or else of a word, since a mark splits the prompt in two."""
+    for separator in "\n ":
+        end = shared.rfind(separator) + 1
+        if end >= SHORTEST_PREFIX and end > len(shared) // 2 and not shared[:end].isspace():
+            return shared[:end]
+    return ""
 
 
 def _is_prompt(turn: Message) -> bool:

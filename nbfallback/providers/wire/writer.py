@@ -204,7 +204,8 @@ class Writer(ABC):
         encoded: list[bytes] = []
         used_ids: set[str] = set()
         after_results = False
-        before_last_reply = 0
+        plan = self.cache_plan(request)
+        before_last_reply, opening = 0, plan.opening
         for position, (turn, following) in enumerate(zip_longest(messages, messages[1:])):
             if turn.role == "assistant":
                 before_last_reply = len(encoded)
@@ -213,20 +214,40 @@ class Writer(ABC):
                 used_ids.update(assistant.call_ids)
                 after_results = bool(assistant.call_ids)
                 continue
-            if key not in turn.encodings:
-                parts = _prompt_parts(turn) if turn.role == "user" else self._media_after_results(turn)
-                turn.encodings[key] = encode(self.user(parts)) if parts else b""
-            if turn.encodings[key]:
+            if opening and _starts_with(turn, opening):
+                data, opening = encode(self._prompt_with_marked_opening(turn, opening)), ""
+            else:
+                data = self._encoded_user(turn, key)
+            if data:
                 if after_results and self.roles_must_alternate:
                     encoded += map(encode, self.assistant(NO_REPLY, ()))
                 after_results = False
-                encoded.append(turn.encodings[key])
-        plan = self.cache_plan(request)
+                encoded.append(data)
         if plan.before_last_reply and before_last_reply:
             encoded[before_last_reply - 1] = self._with_cache_mark(encoded[before_last_reply - 1])
         if plan.whole and messages[-1].role != "assistant":
             encoded[-1] = self._with_cache_mark(encoded[-1])
         return encoded
+
+    def _encoded_user(self, turn: Message, key: str) -> bytes:
+        """A prompt, or the media that follow a turn of results. It is empty if there are none."""
+        if key not in turn.encodings:
+            if turn.role == "user":
+                parts = _sendable(turn.parts) or [Text("(empty message)")]
+            else:
+                parts = self._media_after_results(turn)
+            turn.encodings[key] = encode(self.user(parts)) if parts else b""
+        return bytes(turn.encodings[key])
+
+    def _prompt_with_marked_opening(self, turn: Message, opening: str) -> Json:
+        item = self.user([Text(opening)])
+        self.mark_cache(item)
+        first, *others = turn.parts
+        assert isinstance(first, Text)
+        if parts := _sendable([Text(first.text.removeprefix(opening)), *others]):
+            rest = self.user(parts)["content"]
+            item["content"] += [{"type": "text", "text": rest}] if isinstance(rest, str) else rest
+        return item
 
     def _with_cache_mark(self, encoded_items: bytes) -> bytes:
         """Marks move with each step, so they are put on a copy and never into a turn's kept encoding."""
@@ -311,10 +332,14 @@ def _paired_results(calls: Sequence[ToolCall], results: Message | None) -> list[
     return [msgspec.structs.replace(next(given, unknown), call_id=call.id, name=call.name) for call in calls]
 
 
-def _prompt_parts(turn: Message) -> list[Text | Media]:
-    """Providers refuse blank text, and a turn with no parts."""
-    parts = [part for part in turn.parts if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())]
-    return parts or [Text("(empty message)")]
+def _sendable(parts: Sequence[Part]) -> list[Text | Media]:
+    """Providers refuse blank text."""
+    return [part for part in parts if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())]
+
+
+def _starts_with(turn: Message, opening: str) -> bool:
+    first = turn.parts[0] if turn.parts else None
+    return isinstance(first, Text) and first.text.startswith(opening)
 
 
 def _described(media: Media) -> str:

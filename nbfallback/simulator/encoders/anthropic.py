@@ -59,7 +59,8 @@ class _Message(Struct):
 
 class _Tool(Struct):
     name: str
-    input_schema: Json
+    input_schema: Json | None = None
+    """A provider's own tool has none, and the simulator never uses one."""
     description: str = ""
 
 
@@ -98,7 +99,9 @@ class AnthropicEncoder(ResponseEncoder):
         request = Request(
             to_messages(_parts_with_roles(sent.messages)),
             text_of(sent.system) or None,
-            tuple(ToolSpec(tool.name, tool.description, tool.input_schema) for tool in sent.tools or ()),
+            tuple(
+                ToolSpec(t.name, t.description, t.input_schema) for t in sent.tools or () if t.input_schema is not None
+            ),
             sent.output_config.format.spec if sent.output_config.format else None,
         )
         return ParsedRequest(sent.model, request, sent.stream, sent.max_tokens)
