@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nbfallback import ReasoningDelta, TextDelta, ToolCallDelta
 from nbfallback.messages import Message, Request, ToolResult, Usage
 from nbfallback.providers.wire import anthropic, gemini, openai_chat, openai_responses
-from nbfallback.providers.wire.reader import EventParser
+from nbfallback.providers.wire.sse import EventParser
 from tests.support.asking import ask, error_from, listen, reply_to, user
 from tests.support.upstream import DONE, HANG, RESET, Upstream, call, delta, finish, frame, stream, text, usage, whole
 from tests.support.vendors import ARGUMENTS, PROTOCOLS, VENDORS, Anthropic, Gemini, Responses, provider_of

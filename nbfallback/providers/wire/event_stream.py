@@ -13,7 +13,8 @@ from zlib import crc32
 from nbfallback.errors import ModelError
 from nbfallback.events import ModelEvent
 from nbfallback.providers.failures import failure_of_reply, plain_text
-from nbfallback.providers.wire.reader import MAX_EVENT_BYTES, Reader
+from nbfallback.providers.wire.reader import Reader
+from nbfallback.providers.wire.sse import MAX_EVENT_BYTES
 
 _PRELUDE = struct.Struct(">III")
 _CHECKSUM_BYTES = 4

@@ -10,7 +10,6 @@ are still handed on, so the outcome does not depend on how the bytes were split.
 import json
 import os
 from abc import ABC, abstractmethod
-from codecs import BOM_UTF8
 from collections.abc import Hashable
 from time import monotonic
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -21,10 +20,10 @@ from nbfallback.errors import ErrorKind, ModelError
 from nbfallback.events import ModelEvent, ReasoningDelta, TextDelta, ToolCallDelta
 from nbfallback.messages import Citation, FinishReason, Json, Message, Part, Reasoning, Response, Text, ToolCall, Usage
 from nbfallback.providers.failures import failure_in_stream, plain_text
-from nbfallback.providers.wire.think_tags import ThinkTagFilter, separate_reasoning
+from nbfallback.providers.think_tags import ThinkTagFilter, separate_reasoning
+from nbfallback.providers.wire.sse import EventParser
 from nbfallback.text import well_formed
 
-MAX_EVENT_BYTES = 16 * 2**20
 MAX_BODY_BYTES = 256 * 2**20
 MAX_REPLY_SIZE = 16_000_000
 """In characters. The longest replies that models can write are a tenth of this."""
@@ -57,67 +56,6 @@ def read_as(struct: type[T], fields: Json, noun: str) -> T:
         return msgspec.convert(fields, struct, strict=False)
     except ValueError as error:
         raise ModelError(f"{noun} is not what the protocol promises: {error}", kind="malformed") from None
-
-
-class EventParser:
-    """Splits bytes into events. Only CR and LF end a line: U+2028 inside a JSON string does not."""
-
-    def __init__(self) -> None:
-        self.stray = bytearray()
-        """Lines that belong to no event, such as a bare JSON error or an HTML page."""
-        self._partial_line = bytearray()
-        self._after_cr = False
-        self._name = b""
-        self._data = bytearray()
-        """The event's data lines so far, each with a line feed after it."""
-
-    def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
-        """The name, which may be empty, and the data of each event that this chunk completes."""
-        if not chunk:
-            return []
-        lines = chunk.splitlines()
-        if self._after_cr and chunk.startswith(b"\n"):  # a CRLF was split between two chunks
-            del lines[0]
-        self._after_cr = chunk.endswith(b"\r")
-        rest = lines.pop() if chunk[-1] not in b"\r\n" else b""
-        if lines and self._partial_line:
-            lines[0] = bytes(self._partial_line) + lines[0]
-            self._partial_line.clear()
-        if rest:
-            _append_within_limit(self._partial_line, rest)
-        events = []
-        for line in lines:
-            if line:
-                self._field(line)
-                continue
-            if data := bytes(self._data).removesuffix(b"\n"):
-                events.append((self._name, data))
-            self._name, self._data = b"", bytearray()
-        return events
-
-    def end(self) -> list[tuple[bytes, bytes]]:
-        """The last event, if no blank line followed it. Its data may be cut short."""
-        return self.feed(b"\n\n\n")
-
-    def _field(self, line: bytes) -> None:
-        line = line.removeprefix(BOM_UTF8)
-        field, _, value = line.partition(b":")
-        value = value.removeprefix(b" ")
-        if field == b"event":
-            self._name = value.strip()
-        elif field in (b"data", b"error"):
-            if field == b"error":  # older llama.cpp builds report failures in this field
-                self._name = field
-            _append_within_limit(self._data, value + b"\n")
-        elif field not in (b"", b"id", b"retry"):
-            _append_within_limit(self.stray, line + b"\n")
-
-
-def _append_within_limit(buffer: bytearray, more: bytes) -> None:
-    buffer += more
-    if len(buffer) > MAX_EVENT_BYTES:
-        buffer.clear()
-        raise ModelError(f"The server sent over {MAX_EVENT_BYTES >> 20} MB with no end of an event.", kind="malformed")
 
 
 def describe_server_tool(name: Any, given: Any) -> str:

@@ -9,7 +9,7 @@ import re
 from msgspec.structs import replace
 
 from nbfallback.events import ReasoningDelta, TextDelta
-from nbfallback.messages import Part, Reasoning, Text, ToolCall
+from nbfallback.messages import Part, Reasoning, Response, Text, ToolCall
 
 TAGS = {
     "<think>": "</think>",
@@ -21,6 +21,15 @@ TAGS = {
 }
 _END_OF_THOUGHT = re.compile(r"(^|\n|[.!?]) *\Z|[^\s`'\"“‘(\[<*]\Z")
 """What stands before a closing tag that is used, and not spoken of: a line's start, a sentence's end, or a word."""
+
+
+def with_reasoning_apart(response: Response) -> Response:
+    """For a reply that no codec has read, as from a model that the user wrote."""
+    message = response.message
+    if any(isinstance(part, Reasoning) for part in message.parts):
+        return response
+    parts = separate_reasoning(message.parts, cut_short=response.finish_reason in ("length", "filtered"))
+    return response if parts is message.parts else replace(response, message=replace(message, parts=parts))
 
 
 def separate_reasoning(parts: tuple[Part, ...], *, cut_short: bool) -> tuple[Part, ...]:
