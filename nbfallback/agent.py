@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from nbfallback.errors import NbfallbackWarning, UsageError
+from nbfallback.fallback.admission import OnRateLimit
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.journal import Journal, PathLike
 from nbfallback.messages import Message, Request
@@ -18,11 +19,12 @@ from nbfallback.prompts import prompt_message
 from nbfallback.providers.registry import default_model
 from nbfallback.providers.settings import read_settings
 from nbfallback.run import AsyncRunStream, Run, RunStream, execute, execute_blocking, warn_about
-from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, recorded_chain
+from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, PinMode, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
 from nbfallback.runner.identity import propose, require_same
 from nbfallback.runner.loop import RunRequest
 from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.reuse import leads_to
 from nbfallback.runner.session import current_session
 from nbfallback.store.queries import has_run
 from nbfallback.text import did_you_mean, plural, well_formed
@@ -57,6 +59,8 @@ class Agent:
         replay: False makes every call a new run, for services and for sampling loops.
         replay_only: Answer from the journal or fail; never call a model.
         on_repeat: For a write that may repeat an earlier one: `ask`, `approve` to do it again, or `reuse` its result.
+        pin: `strict` keeps a run on the model that answered first. `prefer` moves it on if that model stays down.
+        on_rate_limit: In a batch, `wait` paces the rows so that one model answers them all. `fall_back` is faster.
     """
 
     def __init__(
@@ -75,6 +79,8 @@ class Agent:
         replay: bool = True,
         replay_only: bool = False,
         on_repeat: OnRepeat = "ask",
+        pin: PinMode = "strict",
+        on_rate_limit: OnRateLimit = "wait",
     ) -> None:
         if not isinstance(system, str | None):
             raise UsageError(f"The system prompt is a string, not a {type(system).__name__}.")
@@ -92,6 +98,8 @@ class Agent:
             replay=replay,
             replay_only=replay_only,
             on_repeat=on_repeat,
+            pin=pin,
+            on_rate_limit=on_rate_limit,
         )
         self._has_own_journal = journal is not None
         self.journal = Journal(journal)
@@ -215,6 +223,8 @@ class Agent:
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
+        on_rate_limit: OnRateLimit | None = None,
+        redo: Literal["fallback"] | None = None,
         variables: Mapping[str, Any] | None = None,
         client: Any = None,
         on_progress: OnProgress | None = None,
@@ -233,12 +243,14 @@ class Agent:
             jobs: How many rows are worked on at once. Sync tools run in worker threads.
             sample: Another number asks for other answers.
             on_repeat: In place of the agent's, for this call.
+            on_rate_limit: The same.
+            redo: `fallback` asks the first model again for the rows that a later one has answered.
             variables: Values for the placeholders that are not columns.
             client: A Dask client, whose workers must share the journal.
             on_progress: Called with a `BatchProgress` as the batch goes on, and at its end.
         """
         rows = _rows(frame, template, variables, attach, on_progress)
-        batch = self._batch(rows, on_repeat, jobs=jobs, sample=sample, client=client)
+        batch = self._batch(rows, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
         try:
             result = batch.run(on_progress or _ignore)
         finally:
@@ -255,13 +267,15 @@ class Agent:
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
+        on_rate_limit: OnRateLimit | None = None,
+        redo: Literal["fallback"] | None = None,
         variables: Mapping[str, Any] | None = None,
         client: Any = None,
         on_progress: OnProgress | None = None,
     ) -> "DataFrame":
         """The async form of `map`. Cancelling it cancels the calls in flight."""
         rows = _rows(frame, template, variables, attach, on_progress)
-        batch = self._batch(rows, on_repeat, jobs=jobs, sample=sample, client=client)
+        batch = self._batch(rows, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
         try:
             result = await batch.arun(on_progress or _ignore)
         finally:
@@ -275,13 +289,34 @@ class Agent:
         asked = proposed.state.request
         return Request(tuple(proposed.opening_messages()), asked.system, asked.tools, asked.output)
 
-    def _batch(self, rows: "Rows", on_repeat: OnRepeat | None, **options: Any) -> "Batch":
-        from nbfallback.batch.scheduler import Batch  # late: it imports pandas, which a single run does without
+    def estimate(
+        self,
+        frame: Any,
+        template: str,
+        *,
+        attach: str | Sequence[str] = (),
+        sample: int = 1,
+        variables: Mapping[str, Any] | None = None,
+    ) -> "DataFrame":
+        """What `map` would still cost. Nothing is sent or written.
 
-        self.partial, config = None, self._config
-        if on_repeat is not None:
-            config = replace(config, options=replace(config.options, on_repeat=on_repeat))
-        return Batch(self.journal, config, rows, **options)
+        There is a row for each candidate, as if it answered all that is left: `model`, `rows`, `input_tokens`,
+        `output_tokens` and `cost`. `attrs["assumption"]` says what the numbers rest on.
+        """
+        from nbfallback.batch.estimate import estimate
+        from nbfallback.batch.scheduler import batch_config
+
+        rows = _rows(frame, template, variables, attach, on_progress=None)
+        return estimate(self.journal.store, rows, batch_config(self._config, rows, sample))
+
+    def _batch(self, rows: "Rows", jobs: int, sample: int, redo: str | None, client: Any, **options: Any) -> "Batch":
+        """Each of `options` that is not None takes the place of the agent's."""
+        from nbfallback.batch.scheduler import Batch, batch_config  # late: a single run does without pandas
+
+        self.partial = None
+        given = {name: value for name, value in options.items() if value is not None}
+        config = replace(self._config, options=replace(self._options, **given))
+        return Batch(self.journal, batch_config(config, rows, sample, redo), rows, jobs=jobs, client=client)
 
     def _request(self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None) -> RunRequest:
         duplicate = 0 if self._options.replay else uuid.uuid4().hex
@@ -307,7 +342,11 @@ class Agent:
             config = replace(config, output=earlier.output)
         if earlier and self._chain is None and config.options.max_cost is None:
             config = replace(config, options=replace(config.options, max_cost=earlier.options.max_cost))
-        require_same(recorder.state, msgspec.structs.replace(recorder.state.request, **config.request_fields))
+        recorded, winner = recorder.state.request, recorder.state.winner
+        asked = msgspec.structs.replace(recorded, **config.request_fields)
+        if winner and leads_to(config, recorded, winner):
+            asked = msgspec.structs.replace(asked, candidates=recorded.candidates)
+        require_same(recorder.state, asked)
         return RunRequest(recorder.first_of_line(), config)
 
     def _find(self, run: Run | str) -> tuple[RunRecorder, AgentConfig | None]:
@@ -379,19 +418,25 @@ def _ignore(progress: "BatchProgress") -> None:
 def _rows(
     frame: Any, template: str, variables: Mapping[str, Any] | None, attach: Any, on_progress: OnProgress | None
 ) -> "Rows":
-    """Its notes are given before anything is paid for. A caller that follows the progress gets them there."""
+    """Its notes are given before anything is paid for."""
     from nbfallback.batch.rows import Rows
 
     rows = Rows(frame, template, variables, attach)
-    for note in rows.notes if on_progress is None else ():
+    for note in () if _shows_notes(on_progress) else rows.notes:
         warnings.warn(note, NbfallbackWarning, stacklevel=3)
     return rows
 
 
+def _shows_notes(on_progress: OnProgress | None) -> bool:
+    """A batch's card says all that the warnings would."""
+    return getattr(on_progress, "shows_notes", False)
+
+
 def _warn_about_rows(batch: "Batch", result: "DataFrame", on_progress: OnProgress | None) -> None:
-    """A caller that follows the progress has seen these rows counted."""
-    if on_progress is not None:
+    if _shows_notes(on_progress):
         return
+    if mixed := batch.mixed_models():
+        warnings.warn(mixed, NbfallbackWarning, stacklevel=3)
     if batch.unmade_writes:
         message = f"A call failed or waits for a decision in {plural(batch.unmade_writes, 'row')}: see `error`."
         warnings.warn(message, NbfallbackWarning, stacklevel=3)

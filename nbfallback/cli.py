@@ -128,8 +128,13 @@ class _EventPrinter:
                 if attempt.first_output is not None:
                     self.end_line()
                 why = f": {clip(attempt.error, 200)}" if attempt.error else ""
+                why += f". {attempt.note}" if attempt.note else ""
                 outcome = describe(attempt.outcome, attempt.http_status)
                 _note(f"{attempt.model}: {outcome} after {attempt.seconds:.2f} s{why}")
+            case events.Restarted():
+                self.end_line()
+            case events.Waiting(model, reason, seconds):
+                _note(f"waiting {seconds:.1f} s for {model}: {reason}")
             case events.RetryScheduled(seconds):
                 _note(f"trying again in {seconds:.1f} s")
 

@@ -12,9 +12,11 @@ NbfallbackError
 └── RunUnfinishedError  the answer of a run that has none was asked for
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from nbfallback.messages import Attempt, Usage
+from nbfallback.text import clip, did_you_mean
 
 ErrorKind = Literal[
     "rate_limit",
@@ -131,6 +133,13 @@ def describe(outcome: str, http_status: int | None = None) -> str:
     """An attempt's outcome in words, such as `429 rate limit`."""
     words = {"server": "server error", "network": "network error", "auth": "key refused"}.get(outcome, outcome)
     return f"{http_status or ''} {words.replace('_', ' ')}".strip()
+
+
+def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        *others, last = map(repr, choices)
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise UsageError(f"{name} is {listed}, not {clip(repr(value), 40)}.{did_you_mean(str(value), choices)}")
 
 
 def require_number(name: str, value: Any, least: float, whole: bool = False) -> None:

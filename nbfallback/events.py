@@ -32,6 +32,8 @@ class AttemptStarted(Value, frozen=True):
     """It joins an attempt that is still silent. Otherwise it is the only one that is open."""
     simulated: bool = False
     injected: bool = False
+    note: str | None = None
+    """Why it did not wait for the attempt that it joins, unless `hedge_after` is the reason."""
 
 
 class AttemptEnded(Value, frozen=True):

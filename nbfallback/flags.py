@@ -78,7 +78,12 @@ TOOLS_AND_OUTPUT = (
     Flag("--journal", "WHERE", "a path, :memory:, a PostgreSQL URL or a variable"),
 )
 EACH = Flag("--each", "FRAME", "one run a row, with {column} in the prompt")
-BATCH = (Flag("--jobs", "N", "rows at a time (8)", int),)
+# Each is passed to `Agent.map` under its own name.
+BATCH = (
+    Flag("--jobs", "N", "rows at a time (8)", int),
+    Flag("--on-rate-limit", "ACTION", "wait (the default), or fall_back at once", choices=("wait", "fall_back")),
+    Flag("--redo", "WHICH", "fallback: ask the first model for the rows that others answered", choices=("fallback",)),
+)
 # Each switch is named for the method of `Run` that it calls.
 DECISIONS = (
     Flag("--approve", None, "let them run"),
@@ -111,15 +116,21 @@ ENDPOINT = (
 FALLBACK = (
     Flag("--hedge", "SECONDS", "start the next model too, after this much silence", float),
     Flag("--restart-midstream", None, "start afresh on the next model if an answer breaks off"),
+    Flag("--fall-back-on", "KIND", "also move on for these, as in invalid_output,filtered", repeats=True),
 )
 INJECT = Flag("--inject", "[MODEL=]FAULT", "break a model on purpose, as in 429 or stall", repeats=True)
 TIMEOUTS = (
     Flag("--timeout", "SECONDS", "wait for a model's first output (120; local servers 600)", float),
     Flag("--idle-timeout", "SECONDS", "wait for more output after that (300)", float),
 )
+RATE_LIMITS = (
+    Flag("--rpm", "N", "keep the first model to this many requests a minute", float),
+    Flag("--tpm", "N", "keep it to this many tokens a minute", float),
+)
 # Each is passed to `Agent` under its own name.
 LIMITS = (
     Flag("--retries", "N", "more rounds after all models have failed (2)", int),
+    Flag("--pin", "MODE", "strict, or prefer to move on if the winner stays down", choices=("strict", "prefer")),
     Flag("--max-steps", "N", "model responses in one run (50)", int),
     Flag("--max-cost", "DOLLARS", "stop a run or a batch at this cost", float),
     Flag("--replay-only", None, "answer from the journal or fail"),
@@ -135,10 +146,10 @@ MODEL_SETTINGS = (
     Flag("--extra-body", "JSON", "merged into the first model's request as it is"),
 )
 
-CHANGE_A_MODEL = (*ENDPOINT, *TIMEOUTS, *MODEL_SETTINGS, *CANDIDATES, *FALLBACK, INJECT)
+CHANGE_A_MODEL = (*ENDPOINT, *RATE_LIMITS, *TIMEOUTS, *MODEL_SETTINGS, *CANDIDATES, *FALLBACK, INJECT)
 MODEL_SECTIONS = {
     "Models and fallback": (MODEL, *CANDIDATES, *ENDPOINT, *FALLBACK, INJECT),
-    "Limits": (*LIMITS, *TIMEOUTS),
+    "Limits": (*LIMITS, *TIMEOUTS, *RATE_LIMITS),
     "Model settings": MODEL_SETTINGS,
 }
 """The sections of the help that the magic and the command share."""
@@ -322,14 +333,20 @@ def chain_from_flags(
         raise UsageError(f"{fallback_flags[0]} needs a second model to turn to.")
     # Each candidate is passed as a chain of one, so that it keeps the options of the chain that it came from.
     candidates = [chain.only(label) for label in chain.labels]
-    restart = bool(options.restart_midstream)
-    return as_chain(with_model_fallback(candidates, hedge_after=options.hedge, restart_midstream=restart))
+    with_options = with_model_fallback(
+        candidates,
+        fall_back_on=split_commas(options.fall_back_on),
+        hedge_after=options.hedge,
+        restart_midstream=bool(options.restart_midstream),
+    )
+    return as_chain(with_options)
 
 
 def _resolve(
     options: Options, models: Sequence["str | Model"], fallbacks: Sequence["str | Model"], default_timeout: float | None
 ) -> list["Model"]:
     """The candidates in order, with a model in place of each spec."""
+    from nbfallback.providers.limits import state_limits
     from nbfallback.providers.registry import resolve_candidates
 
     candidates = [*models, *fallbacks]
@@ -349,14 +366,16 @@ def _resolve(
         resolved = resolve_candidates(specs, provider=options.provider, **keywords)
     elif fallback_specs:
         resolved = resolve_candidates(fallback_specs, provider=options.fallback_provider, **keywords)
+    if limits := values_given(options, RATE_LIMITS):
+        state_limits(resolved[0], **limits)
     return [resolved.pop(0) if isinstance(model, str) else model for model in candidates]
 
 
 def _require_changeable(options: Options, candidates: Sequence["str | Model"]) -> None:
-    """Refuse a flag that would have to change a model object. The endpoint flags concern the first model only."""
+    """Refuse a flag that would have to change a model object. Endpoints and rate limits concern the first only."""
     refused = []
     if not isinstance(candidates[0], str):
-        refused += names_given(options, ENDPOINT)
+        refused += names_given(options, (*ENDPOINT, *RATE_LIMITS))
     if not all(isinstance(model, str) for model in candidates):
         refused += names_given(options, (*TIMEOUTS, *MODEL_SETTINGS))
     if refused:

@@ -1,11 +1,11 @@
 """Rows on a Dask cluster: one task a row, and Dask decides where.
 
-The budget, the cool-downs and the count of rows in flight stay with the caller, who sends them with each task and
-learns of its attempts. Dask runs a lost worker's task again; the journal is what makes that safe.
+The budget and the count of rows in flight stay with the caller, who learns of each task's attempts. Each worker watches
+the candidates' health and paces its own rows, as another kernel would. Dask runs a lost worker's task again; the
+journal is what makes that safe.
 """
 
 import asyncio
-import copy
 import dataclasses
 import io
 import pickle
@@ -13,10 +13,10 @@ import pkgutil
 import socket
 import threading
 import uuid
+from collections import ChainMap
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import anyio
@@ -24,10 +24,11 @@ import anyio
 from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
 from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, UsageError
-from nbfallback.fallback.health import CircuitBreaker
+from nbfallback.fallback.admission import BatchTraffic, TrafficReport
+from nbfallback.fallback.health import HealthScope
 from nbfallback.journal import Journal
-from nbfallback.messages import Attempt
-from nbfallback.runner.context import BatchScope, Budget, in_worker_thread
+from nbfallback.messages import Attempt, Request
+from nbfallback.runner.context import BatchScope, in_worker_thread
 from nbfallback.store.driver import Owner
 from nbfallback.store.sqlite import FileDriver
 from nbfallback.store.store import Store
@@ -39,15 +40,15 @@ except ImportError as error:
     raise UsageError("A batch on a cluster needs Dask. Install nbfallback with its `dask` extra.") from error
 
 CLOSE_SECONDS = 10.0
+REPORT_SECONDS = 0.5
 _LOST = "Its Dask worker died each time that it was tried. Check what its tools do, then run it again."
 
 
 @dataclasses.dataclass
 class _RowTask:
     row: RowRequest
-    budget: Budget
-    down: tuple[str, ...]
-    """The candidates that the row should skip."""
+    spent: float
+    """What the batch had cost when the row was sent."""
 
 
 @dataclasses.dataclass
@@ -82,19 +83,38 @@ class DaskExecutor(BatchExecutor):
             ) from None
         self._client: Any = client
         self._plugin = _WorkerPlugin(payload.getvalue(), self.store.owner, scope)
+        self._report = TrafficReport({}, {})
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         try:
             await in_worker_thread(self._open)
-            yield
+            reports = asyncio.create_task(self._collect_reports())
+            try:
+                yield
+            finally:
+                reports.cancel()
         finally:
             with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):  # The cluster may be gone.
                 await in_worker_thread(lambda: self._client.unregister_worker_plugin(self._plugin.name))
 
+    async def _collect_reports(self) -> None:
+        while True:
+            await anyio.sleep(REPORT_SECONDS)
+            with suppress(Exception):  # The rows themselves report a cluster that has gone.
+                by_worker = await in_worker_thread(lambda: self._client.run(_report, self._plugin.name))
+                self._report = TrafficReport(
+                    waiting=dict(ChainMap(*(report.waiting for report in by_worker.values()))),
+                    skipped=dict(ChainMap(*(report.skipped for report in by_worker.values()))),
+                )
+
+    def traffic_report(self) -> TrafficReport:
+        return self._report
+
     def _open(self) -> None:
         self.store.announce()
         try:
+            self._plugin.workers = max(len(self._client.nthreads()), 1)
             self._client.register_plugin(self._plugin)
             self._client.run(_check, self._plugin.name)
         except NbfallbackError:
@@ -116,11 +136,16 @@ class DaskExecutor(BatchExecutor):
             self._client.run(_halt, self._plugin.name, on_error="ignore")
 
     async def _execute(self, row: RowRequest, gate: RowGate) -> RowOutcome:
-        if not row.was_done:
-            await gate.before_request(pin=None)
-        down = tuple(takewhile(self.health.skips, self.config.agent.chain.labels[:-1]))
+        if row.was_done and not self.config.redo:
+            return await self._send(row, gate)
+        request = Request((row.message,), self.config.agent.system)
+        async with self.budget.reserving(self.config.agent.chain, request, gate.attempts, gate.waiting):
+            await gate.before_request()
+            return await self._send(row, gate)
+
+    async def _send(self, row: RowRequest, gate: RowGate) -> RowOutcome:
         try:
-            future = self._pool.submit(nbfallback_row, self._plugin.name, _RowTask(row, self.budget, down))
+            future = self._pool.submit(nbfallback_row, self._plugin.name, _RowTask(row, self.budget.spent.known))
             result: _RowResult = await asyncio.wrap_future(future)
         except distributed.KilledWorker:
             return RowOutcome("failed", error=_LOST)
@@ -131,7 +156,6 @@ class DaskExecutor(BatchExecutor):
             raise UsageError("Dask cancelled a row, as when its cluster closes. Run it again to continue.") from None
         for attempt in result.attempts:
             gate.attempts.append(attempt)
-            self.health.observe(attempt)
             self.budget.spent.add_attempt(attempt)
         if isinstance(result.error, RunBusyError):
             raise result.error
@@ -150,6 +174,8 @@ class _WorkerPlugin(distributed.WorkerPlugin):
         """It is not in the payload, which is made before the rows are known, to refuse a bad agent at once."""
         self._rows: dict[BatchExecutor, Task[_RowResult]] = {}
         self._halted = False
+        self.workers = 1
+        """How many there were at the start. Each keeps to its share of a stated rate limit."""
 
     @cached_property
     def joined(self) -> tuple[Store, BatchConfig]:
@@ -165,14 +191,20 @@ class _WorkerPlugin(distributed.WorkerPlugin):
             )
         return store, config
 
+    @cached_property
+    def shared(self) -> tuple[HealthScope, BatchTraffic]:
+        """What all the rows on this worker have in common."""
+        _, config = self.joined
+        return HealthScope(), BatchTraffic(config.agent.options.on_rate_limit, share=1 / self.workers)
+
     def run_row(self, sent: _RowTask) -> _RowResult:
         try:
             store, config = self.joined
         except NbfallbackError as error:
             return _RowResult(error=error)
         executor = BatchExecutor(store, config, self._scope)
-        executor.budget = copy.deepcopy(sent.budget)  # A worker in the caller's process is handed the original.
-        executor.health = CircuitBreaker(config.agent.chain.labels, sent.down)
+        executor.budget.spent.add(sent.spent)
+        executor.health, executor.traffic = self.shared
         task = self._rows[executor] = Task()
         executor.halted = self._halted
         try:
@@ -213,7 +245,13 @@ def nbfallback_row(name: str, sent: _RowTask) -> _RowResult:
 
 
 def _check(name: str, dask_worker: Any) -> None:
-    _ = dask_worker.plugins[name].joined
+    _ = dask_worker.plugins[name].shared
+
+
+def _report(name: str, dask_worker: Any) -> TrafficReport:
+    plugin: _WorkerPlugin = dask_worker.plugins[name]
+    _, traffic = plugin.shared
+    return traffic.report()
 
 
 def _halt(name: str, dask_worker: Any) -> None:

@@ -5,9 +5,8 @@ start one or wait. So a halt never loses what was paid for, and never puts a wri
 """
 
 import asyncio
-import random
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Literal, NamedTuple
 
 import anyio
@@ -24,14 +23,17 @@ from nbfallback.errors import (
     UsageError,
 )
 from nbfallback.events import AttemptEnded, Event
-from nbfallback.fallback.health import CircuitBreaker
+from nbfallback.fallback.admission import BatchTraffic, TrafficReport
+from nbfallback.fallback.health import HealthScope
+from nbfallback.fallback.policy import is_spent
 from nbfallback.messages import Attempt, Message
 from nbfallback.run import Run, execute
+from nbfallback.runner.budget import Budget
 from nbfallback.runner.config import AgentConfig
-from nbfallback.runner.context import BatchScope, Budget, Gate, RunContext
+from nbfallback.runner.context import BatchScope, Gate, RunContext
 from nbfallback.runner.identity import propose
 from nbfallback.runner.loop import RunRequest
-from nbfallback.runner.view import EARLY_ENDINGS
+from nbfallback.runner.view import EARLY_ENDINGS, RunView
 from nbfallback.store.store import Store
 from nbfallback.text import clip
 from nbfallback.values import describe_exception
@@ -39,7 +41,6 @@ from nbfallback.values import describe_exception
 _ANSWER_FOR_ALL = (
     'For every row at once, use on_repeat (--on-repeat): "approve" does it again, "reuse" takes the earlier result.'
 )
-_jitter = random.SystemRandom()
 
 
 class BatchConfig(NamedTuple):
@@ -50,6 +51,8 @@ class BatchConfig(NamedTuple):
     name: str
     sample: int
     replay_only: bool
+    redo: bool = False
+    """Whether the rows that a later candidate has answered are asked of the first again."""
 
 
 class RowRequest(NamedTuple):
@@ -76,7 +79,7 @@ class RowOutcome(Struct, frozen=True, gc=False):
 class BatchExecutor:
     def __init__(self, store: Store, config: BatchConfig, scope: BatchScope) -> None:
         self.store, self.config, self.scope = store, config, scope
-        self.health = CircuitBreaker(config.agent.chain.labels)
+        self.health, self.traffic = HealthScope(), BatchTraffic(config.agent.options.on_rate_limit)
         self.budget = Budget(config.agent.options.max_cost, "This batch")
         self.halted = False
         self.error: BaseException | None = None
@@ -87,6 +90,9 @@ class BatchExecutor:
     async def opened(self) -> AsyncIterator[None]:
         """A cluster has work to do before the first row and after the last."""
         yield
+
+    def traffic_report(self) -> TrafficReport:
+        return self.traffic.report()
 
     def halt(self, error: BaseException | None = None) -> None:
         """Any thread may call it."""
@@ -117,6 +123,7 @@ class BatchExecutor:
             gate=gate,
             budget=self.budget,
             health=self.health,
+            traffic=self.traffic,
             batch=self.scope,
             replay_only=config.replay_only,
         )
@@ -133,14 +140,15 @@ class BatchExecutor:
         except UsageError as error:  # Something is wrong with this row's own prompt.
             return _stopped(None, error)
         try:
-            request = RunRequest(proposed, config.agent, is_new=row.is_new and not config.replay_only)
+            is_new = row.is_new and not config.replay_only
+            request = RunRequest(proposed, config.agent, is_new=is_new, duplicate=row.duplicate, redo=config.redo)
             return _answered(await execute(request, context, runs.append))
         except RunBusyError:
             raise
         except Exception as error:
             if self._hits_every_row(error):
                 self.halt(error)
-            return _stopped(runs[-1] if runs else None, error)
+            return _stopped(runs[-1].last_seen() if runs else None, error)
 
     def _hits_every_row(self, error: Exception) -> bool:
         if isinstance(error, LimitError):
@@ -148,12 +156,12 @@ class BatchExecutor:
         if not isinstance(error, ModelError):
             return isinstance(error, JournalError | UsageError)
         # While one candidate has credit, other rows may get through to it.
-        out_of_credit = error.kind == "quota" and all(each.outcome in ("quota", "skipped") for each in error.attempts)
+        out_of_credit = is_spent(error) and all(is_spent(each) or each.outcome == "skipped" for each in error.attempts)
         return out_of_credit or error.kind in ("auth", "not_found")
 
 
 class RowGate(Gate):
-    """Holds one row back while its candidates have asked for a pause, and cancels it when the batch halts."""
+    """Cancels one row when the batch halts: at once if it is waiting, and otherwise before it starts anything new."""
 
     def __init__(self, executor: BatchExecutor) -> None:
         self.cancel_scope = anyio.CancelScope()
@@ -167,33 +175,27 @@ class RowGate(Gate):
         if type(event) is AttemptEnded:
             self.attempts.append(event.attempt)
 
-    async def before_request(self, pin: str | None) -> None:
-        executor = self._executor
-        with self._waiting():
-            while executor.may_request() and (seconds := executor.health.wait(pin)) > 0:
-                await anyio.sleep(seconds * _jitter.uniform(1, 1.2))  # Or all rows would return in the same instant.
+    async def before_request(self) -> None:
+        self._executor.may_request()
         await self._stop_if_halted()
 
     async def before_tools(self) -> None:
         await self._stop_if_halted()
-
-    async def wait_to_retry(self, seconds: float) -> None:
-        await self._stop_if_halted()
-        with self._waiting():
-            await anyio.sleep(seconds)
 
     async def _stop_if_halted(self) -> None:
         if self._executor.halted:
             self.cancel_scope.cancel()
             await checkpoint()
 
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        await self._stop_if_halted()
         self._is_waiting = True
         try:
             yield
         finally:
             self._is_waiting = False
+        await self._stop_if_halted()
 
     def wake(self) -> None:
         """The batch has halted, so end a wait. Any thread may call it."""
@@ -229,7 +231,7 @@ def _failed_reads(run: Run) -> list[str]:
     return [f"The model answered after {result.name} raised {clip(result.content, 300)}" for result in failed]
 
 
-def _stopped(run: Run | None, error: Exception) -> RowOutcome:
+def _stopped(run: RunView | None, error: Exception) -> RowOutcome:
     message = explain(error)
     if run is None:
         return RowOutcome("failed", error=message)

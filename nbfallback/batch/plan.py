@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbfallback.batch.executor import BatchConfig, RowOutcome
-from nbfallback.batch.rows import Rows as Rows
+from nbfallback.batch.rows import Rows
 from nbfallback.errors import UsageError
 from nbfallback.messages import CostTotal
 from nbfallback.runner.identity import unnamed_id
+from nbfallback.runner.reuse import Wanted, reusable_lines
 from nbfallback.runner.view import PARTIAL_PROMPT
-from nbfallback.store.queries import RunSummary, summaries_of_lines
+from nbfallback.store.answers import RunSummary, summaries_of_lines
+from nbfallback.store.records import key_of_prompt
 from nbfallback.store.store import Store
 from nbfallback.values import is_partial
 
@@ -37,6 +39,9 @@ class Job:
     is_partial: bool = False
     was_done: bool = False
     tried_at: float = 0.0
+    prompt_key: str = ""
+    summary: RunSummary | None = None
+    """Of its line's first run, when the batch began."""
 
 
 class Plan:
@@ -47,6 +52,8 @@ class Plan:
         self.jobs: dict[str, Job] = {}
         """By the id of each one's first run."""
         self.job_of_row: list[Job] = []
+        self.lines: set[str] = set()
+        """The first runs of the jobs, and those that they reuse from another chain."""
 
     def chunks(self) -> Iterator[list[Job]]:
         """Each chunk's new jobs, with what is known of them. Later rows may yet join a job."""
@@ -55,9 +62,9 @@ class Plan:
             jobs = [self._job(position) for position in range(start, min(start + size, len(self._rows)))]
             self.job_of_row += jobs
             new = [job for position, job in enumerate(jobs, start) if job.position == position]
-            if lines := [job.outcome.run_id for job in new if job.outcome.run_id]:
-                for summary in summaries_of_lines(self._store, lines):
-                    self._take_in(summary)
+            by_line = {job.outcome.run_id: job for job in new if job.outcome.run_id}
+            self._look_up(by_line)
+            self._look_up(self._reusable([job for job in by_line.values() if not (job.summary and job.summary.steps)]))
             yield new
         if self.job_of_row and not self.jobs:
             raise UsageError(f"No row has a prompt. In the first: {self.job_of_row[0].outcome.error}")
@@ -69,28 +76,50 @@ class Plan:
         except UsageError as error:
             return Job(position, outcome=RowOutcome("failed", error=str(error)))
         duplicate: int | str = 0 if agent.options.replay else uuid.uuid4().hex
-        run_id = unnamed_id(agent, message, sample, duplicate)
+        run_id = unnamed_id(agent.digest, message, sample, duplicate)
         if run_id in self.jobs and agent.has_effects:  # Each of two equal rows is owed its own effect.
             self._copies[run_id] += 1
             duplicate = self._copies[run_id]
-            run_id = unnamed_id(agent, message, sample, duplicate)
+            run_id = unnamed_id(agent.digest, message, sample, duplicate)
         if run_id in self.jobs:
             self.jobs[run_id].rows += 1
         else:
-            outcome = RowOutcome("pending", run_id)
-            self.jobs[run_id] = Job(position, duplicate, outcome=outcome, is_partial=is_partial(message.text))
+            self.jobs[run_id] = Job(
+                position,
+                duplicate,
+                outcome=RowOutcome("pending", run_id),
+                is_partial=is_partial(message.text),
+                prompt_key=key_of_prompt(message, agent.system),
+            )
         return self.jobs[run_id]
 
-    def _take_in(self, run: RunSummary) -> None:
-        self._spent.add(run.cost, run.model)
-        if run.run_id != run.line:
+    def _reusable(self, jobs: list[Job]) -> dict[str, Job]:
+        wanted = [Wanted(job.prompt_key, self._config.sample, job.duplicate) for job in jobs]
+        lines = reusable_lines(self._store, self._config.agent, wanted)
+        return {line: job for line, job in zip(lines, jobs, strict=True) if line}
+
+    def _look_up(self, by_line: dict[str, Job]) -> None:
+        if not by_line:
             return
-        job = self.jobs[run.run_id]
-        job.was_done, job.tried_at = run.status == "done", run.updated_at
+        self.lines.update(by_line)
+        with self._store.driver.reading() as db:
+            summaries = summaries_of_lines(db, by_line)
+        for run in summaries:
+            job = by_line[run.line]
+            self._spent.add(run.cost, run.model)
+            if run.run_id == run.line:
+                self._take_in(run, job)
+            elif job.outcome.status == "done":  # Another run of the line may have taken this one's place.
+                job.outcome = RowOutcome("pending", run.line, job.outcome.cost)
+
+    def _take_in(self, run: RunSummary, job: Job) -> None:
+        job.summary, job.was_done, job.tried_at = run, run.status == "done", run.updated_at
         may_have_called_tools = bool(self._config.agent.tools) and run.steps > 1
+        may_be_redone = self._config.redo and run.model != self._config.agent.chain.labels[0]
+        text = run.text or ""
         # PostgreSQL keeps U+FFFD in a summary where the answer has NUL, so such an answer is read from its record.
-        is_plain_answer = run.finish_reason == "stop" and run.text is not None and "\ufffd" not in run.text
-        if job.was_done and is_plain_answer and not may_have_called_tools:
+        is_plain_answer = run.finish_reason == "stop" and bool(text.strip()) and "\ufffd" not in text
+        if job.was_done and is_plain_answer and not (may_have_called_tools or may_be_redone):
             job.outcome = RowOutcome(
                 "done",
                 run_id=run.run_id,

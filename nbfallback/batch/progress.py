@@ -29,7 +29,7 @@ class BatchProgress(Value, frozen=True):
     cooling: tuple[str, ...] = ()
     """The candidates that rows are passing by, because they are down."""
     waiting: tuple[str, ...] = ()
-    """A sentence for each candidate that rows are waiting for, with the reason and the time left."""
+    """A sentence for each candidate that rows are waiting for or passing by, with the reason and the time left."""
     busy: int = 0
     """Runs that another worker has, and that are being waited for."""
     stopping: bool = False
@@ -49,7 +49,7 @@ class ProgressCounter:
         self._total = total
         self._began = monotonic()
         self._rows: Counter[str] = Counter()
-        self._wins = Counter(dict.fromkeys(labels, 0))
+        self.wins = Counter(dict.fromkeys(labels, 0))
         self.replayed_writes = 0
         """Rows whose effect is one that an earlier call had."""
         self._simulated = False
@@ -57,12 +57,12 @@ class ProgressCounter:
 
     @property
     def has_answers(self) -> bool:
-        return any(self._wins.values())
+        return any(self.wins.values())
 
     def count(self, outcome: RowOutcome, rows: int) -> None:
         if outcome.status == "done":
             self._rows["replayed" if outcome.replayed else "done"] += rows
-            self._wins[outcome.model or ""] += rows
+            self.wins[outcome.model or ""] += rows
         elif outcome.status in ("failed", "paused"):
             self._rows[outcome.status] += rows
         if outcome.replayed and outcome.wrote:
@@ -87,7 +87,7 @@ class ProgressCounter:
             failed=rows["failed"],
             paused=rows["paused"],
             cost=cost,
-            wins=dict(self._wins),
+            wins=dict(self.wins),
             seconds=now - self._began,
             rate=rate,
             simulated=self._simulated,

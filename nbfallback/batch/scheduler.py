@@ -22,16 +22,17 @@ from nbfallback.batch.progress import BatchProgress, ProgressCounter
 from nbfallback.batch.rows import Rows
 from nbfallback.batch.table import table
 from nbfallback.blocking import Task
-from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_number
+from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_choice, require_number
 from nbfallback.journal import Journal
 from nbfallback.messages import CostTotal
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import BatchScope, in_worker_thread
 from nbfallback.runner.identity import require_effects
 from nbfallback.runner.session import current_session
+from nbfallback.runner.view import EARLY_ENDINGS
 from nbfallback.store.records import digest
 from nbfallback.store.writes import note_cell
-from nbfallback.text import plural, printable, well_formed
+from nbfallback.text import first_few, plural, printable, well_formed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,24 +45,28 @@ FAILURES_TO_STOP, SECONDS_TO_STOP = 32, 120.0
 Report = Callable[[BatchProgress], None]
 
 
+def batch_config(agent: AgentConfig, rows: Rows, sample: int, redo: str | None = None) -> BatchConfig:
+    require_effects(agent)
+    require_number("sample", sample, 1, whole=True)
+    if redo is not None:
+        require_choice("redo", redo, ["fallback"])
+    # The data is no part of the id, so that rows which are added later belong to the same batch.
+    batch_id = digest("batch", [well_formed(text) for text in rows.outline], agent.digest, int(sample))
+    replay_only = agent.options.replay_only or current_session().replay_only
+    return BatchConfig(agent, batch_id, _name_of(rows), int(sample), replay_only, redo=bool(redo) and not replay_only)
+
+
 class Batch:
-    def __init__(
-        self, journal: Journal, agent: AgentConfig, rows: Rows, *, jobs: int, sample: int, client: Any
-    ) -> None:
-        require_effects(agent)
-        require_number("sample", sample, 1, whole=True)
+    def __init__(self, journal: Journal, config: BatchConfig, rows: Rows, *, jobs: int, client: Any) -> None:
+        agent = config.agent
         require_number("jobs", jobs, 1, whole=True)
         if jobs > MOST_JOBS:
             raise UsageError(f"jobs is {jobs:,}, and the limit is {MOST_JOBS:,}: each takes a connection. Use fewer.")
         self._agent, self._rows, self._jobs = agent, rows, int(jobs)
         self._session = current_session()
         self._cell = self._session.current_cell()
-        # The data is no part of the id, so that rows which are added later belong to the same batch.
-        batch_id = digest("batch", [well_formed(text) for text in rows.outline], agent.digest, int(sample))
-        replay_only = agent.options.replay_only or self._session.replay_only
-        config = BatchConfig(agent, batch_id, _name_of(rows), int(sample), replay_only)
         self._lines: set[str] = set()
-        scope = BatchScope(batch_id, self._lines)
+        scope = BatchScope(config.id, self._lines)
         if client is None:
             self._executor = BatchExecutor(journal.store, config, scope)
         else:
@@ -124,12 +129,28 @@ class Batch:
             notes.append(
                 f"{plural(rows, 'row')} had written in an earlier call, and did not write again: see `replayed`."
             )
+        if mixed := self.mixed_models():
+            notes.append(mixed)
+        traffic = self._executor.traffic_report()
+        skips = [f"Rows are passing {label} by. {reason}" for label, reason in traffic.skipped.items()]
         return replace(
             self._counter.progress(self._executor.budget.spent.value),
-            cooling=self._executor.health.cooling(),
+            cooling=tuple(traffic.skipped),
+            waiting=(*traffic.waiting.values(), *skips) if self._workers else (),
             busy=len(self._busy),
             stopping=self._executor.halted,
             notes=tuple(notes),
+        )
+
+    def mixed_models(self) -> str | None:
+        """A warning, if the answers so far are not all from one model."""
+        wins = {model: rows for model, rows in self._counter.wins.items() if rows}
+        if len(wins) < 2:
+            return None
+        shares = first_few([f"{model} {rows:,}" for model, rows in wins.items()])
+        return (
+            f"The rows were answered by more than one model ({shares}): see `model`. "
+            "redo='fallback' (--redo fallback) asks the first again for the others' rows."
         )
 
     def _result(self) -> "DataFrame":
@@ -150,9 +171,10 @@ class Batch:
                 self._counter.count(job.outcome, rows=1)
             counted = len(self._plan.job_of_row)
             yield self._progress()
-        self._lines.update(self._plan.jobs)
+        self._lines.update(self._plan.lines)
         self._session.note_used(executor.store, self._lines)
         self._queue.extend(sorted(waiting, key=lambda job: (not job.was_done, job.tried_at)))
+        self._vouch_for_recent_winners()
         has_new_work = any(not job.was_done for job in waiting)
         if has_new_work:
             executor.budget.require_prices(self._agent.chain)
@@ -160,6 +182,18 @@ class Batch:
         else:
             with suppress(JournalError):  # A read-only journal still replays.
                 self._note_cell()
+
+    def _vouch_for_recent_winners(self) -> None:
+        """After a restart, the limit may still be used up by this batch's own rows. That is no outage."""
+        latest: dict[str | None, float] = {}
+        for job in self._plan.jobs.values():
+            if job.summary and job.was_done:
+                latest[job.summary.model] = max(job.summary.updated_at, latest.get(job.summary.model, 0.0))
+        for candidate in self._agent.chain.candidates:
+            if candidate.label in latest:
+                health = self._executor.health.of(candidate.label, candidate.model)
+                answered_at = clock.monotonic() - (clock.wall() - latest[candidate.label])
+                health.vouched_at = max(health.vouched_at, answered_at)
 
     def _note_cell(self) -> None:
         """All rows are noted before any starts, so that a new row knows which earlier ones the batch still has."""
@@ -268,7 +302,9 @@ class Batch:
             try:
                 job.value = self._agent.output.parse(outcome.text)
             except Exception as error:  # A validator has changed, which the schema does not show.
-                message = f"The recorded answer no longer fits: {explain(error)}\nAnother `sample` asks afresh."
+                cause = next((why for why in EARLY_ENDINGS.values() if why in (outcome.error or "")), None)
+                cause = cause or f"The recorded answer no longer fits: {explain(error)}"
+                message = f"{cause}\nAnother `sample` asks afresh."
                 outcome = replace(outcome, status="failed", text=None, error=message, replayed=False)
         job.outcome = outcome
 

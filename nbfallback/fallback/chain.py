@@ -7,9 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbfallback.errors import ModelError, UsageError
-from nbfallback.fallback.health import CircuitBreaker
-from nbfallback.fallback.policy import is_retryable
-from nbfallback.fallback.request import Candidate, ChainRequest
+from nbfallback.fallback.admission import Traffic, current_traffic
+from nbfallback.fallback.health import HealthScope
+from nbfallback.fallback.policy import Candidate, fall_back_test, is_retryable
+from nbfallback.fallback.request import ChainRequest
 from nbfallback.messages import Json, Request, Usage, as_request
 from nbfallback.providers.model import (
     Model,
@@ -29,9 +30,8 @@ Models = str | Model | Iterable[str | Model]
 class Chain:
     """Candidates in order. It is flat, so each label names a leaf, and no two labels are alike."""
 
-    def __init__(self, candidates: Iterable[Candidate], health: CircuitBreaker | None = None) -> None:
+    def __init__(self, candidates: Iterable[Candidate]) -> None:
         self.candidates = tuple(candidates)
-        self._health = health
         self.labels = tuple(candidate.label for candidate in self.candidates)
         self.spec = ",".join(self.labels)
 
@@ -66,10 +66,6 @@ class Chain:
     def with_settings(self, settings: Mapping[str, Any]) -> "Chain":
         return Chain(replace(each, model=with_settings(each.model, settings)) for each in self.candidates)
 
-    def with_health(self, health: CircuitBreaker | None) -> "Chain":
-        """A copy that skips the candidates which `health` knows to be down."""
-        return Chain(self.candidates, health)
-
     def stream(self, request: str | Request, /) -> ModelStream:
         request, chain = as_request(request), self
         if request.pin:
@@ -78,13 +74,15 @@ class Chain:
                 raise UsageError(f"The run is pinned to {label}, which is not in the chain {self.spec}. Repin it.")
             request, chain = replace(request, pin=tuple(inner_labels)), self.only(label)
         chain.check_ready()
-        return ModelStream(ChainRequest(chain.candidates, request, self._health).reply())
+        traffic = current_traffic.get() or Traffic(HealthScope(shares=False))
+        in_order = sorted(chain.candidates, key=lambda candidate: candidate.label not in traffic.preferred)
+        return ModelStream(ChainRequest(in_order, request, traffic).reply())
 
 
 def with_model_fallback(
     candidates: Models,
     *,
-    fall_back_on: Callable[[ModelError], bool] = is_retryable,
+    fall_back_on: Callable[[ModelError], bool] | Iterable[str] = is_retryable,
     hedge_after: float | None = None,
     restart_midstream: bool = False,
 ) -> Model:
@@ -92,19 +90,19 @@ def with_model_fallback(
 
     Args:
         candidates: Specs such as `openai/gpt-6.2-sol`, or models.
-        fall_back_on: Says whether an error moves on to the next candidate.
+        fall_back_on: A function that says whether an error moves on to the next candidate, or the kinds of error
+            that do so besides the usual ones, such as `["invalid_output", "context_overflow"]`.
         hedge_after: Seconds of silence after which the next candidate starts as well.
         restart_midstream: After a break in mid-answer, send `Restarted` and start the next candidate afresh.
     """
-    if not callable(fall_back_on):
-        raise UsageError("fall_back_on takes a function from a ModelError to True or False.")
+    test = fall_back_test(fall_back_on)
     if hedge_after is not None and not (isinstance(hedge_after, int | float) and hedge_after >= 0):
         raise UsageError(f"hedge_after is a number of seconds, 0 or more, not {hedge_after!r}.")
     models = _resolve(candidates)
     if len(models) == 1:
         return models[0]
     hedge_after = None if hedge_after is None else float(hedge_after)
-    return _flatten(Candidate("", model, (fall_back_on,), hedge_after, restart_midstream) for model in models)
+    return _flatten(Candidate("", model, (test,), hedge_after, restart_midstream) for model in models)
 
 
 def as_chain(models: Models) -> Chain:

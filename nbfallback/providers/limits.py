@@ -4,11 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from nbfallback import clock
-
-Unit = Literal["requests", "tokens", "input-tokens", "output-tokens"]
+from nbfallback.errors import require_number
 
 _FIELD = "(?P<field>limit|remaining|reset)"
 _UNIT = "(?P<unit>requests|req|tokens|input-tokens|output-tokens)"
@@ -27,29 +25,39 @@ class StatedLimits(NamedTuple):
     tpm: float | None = None
 
 
+def state_limits(model: Any, rpm: float | None = None, tpm: float | None = None) -> None:
+    """Give a model that has just been made the limits that its requests are paced to."""
+    for name, limit in {"rpm": rpm, "tpm": tpm}.items():
+        if limit is not None:
+            require_number(name, limit, 0.01)
+    if rpm or tpm:
+        model.stated_limits = StatedLimits(rpm, tpm)
+
+
 class Allowance(NamedTuple):
     """What a reply's headers say of one limit."""
 
     name: str
     """A provider may have several limits of one unit, such as for a minute and for a day."""
-    unit: Unit
+    unit: str
+    """`requests`, `tokens`, `input-tokens` or `output-tokens`."""
     limit: float
     remaining: float
-    reset_seconds: float | None
-    """How long until the whole limit is available again."""
+    reset_seconds: float
+    """How long after the request was sent the whole limit is available again."""
 
 
-allowance_listener: ContextVar[Callable[[list[Allowance]], None] | None] = ContextVar("allowances", default=None)
+header_listener: ContextVar[Callable[[Mapping[str, str]], None] | None] = ContextVar("header_listener", default=None)
 """Set during an attempt. The headers come long before the reply ends, and must get past any wrapper."""
 
 
 def report_headers(headers: Mapping[str, str]) -> None:
-    if listener := allowance_listener.get():
-        listener(read_allowances(headers))
+    if listener := header_listener.get():
+        listener(headers)
 
 
-def read_allowances(headers: Mapping[str, str]) -> list[Allowance]:
-    """Header names are in lower case. A limit whose numbers can't be read is left out."""
+def read_allowances(headers: Mapping[str, str], sent_at: float) -> list[Allowance]:
+    """Header names are in lower case, and `sent_at` is in seconds since 1970. An incomplete limit is left out."""
     limits: dict[tuple[str, str], dict[str, str]] = {}
     for name in headers:
         if "ratelimit" not in name:
@@ -62,9 +70,9 @@ def read_allowances(headers: Mapping[str, str]) -> list[Allowance]:
     allowances = []
     for (unit, period), fields in limits.items():
         limit, remaining = _number(fields.get("limit", "")), _number(fields.get("remaining", ""))
-        if limit and remaining is not None and remaining <= limit:
-            reset = _seconds_until(fields.get("reset", ""))
-            allowances.append(Allowance(unit + period, unit, limit, remaining, reset))  # type: ignore[arg-type]
+        reset = _seconds_until(fields.get("reset", ""), sent_at)
+        if limit and remaining is not None and remaining <= limit and reset is not None:
+            allowances.append(Allowance(unit + period, unit, limit, remaining, reset))
     return allowances
 
 
@@ -72,7 +80,7 @@ def _number(text: str) -> float | None:
     return float(text) if re.fullmatch(r"\d{1,15}(\.\d+)?", text.strip()) else None
 
 
-def _seconds_until(reset: str) -> float | None:
+def _seconds_until(reset: str, sent_at: float) -> float | None:
     """Vendors write a duration such as `6m0s`, a date, plain seconds, or seconds or milliseconds since 1970."""
     number = _number(reset)
     if number is not None:
@@ -86,4 +94,6 @@ def _seconds_until(reset: str) -> float | None:
             moment = datetime.fromisoformat(reset).timestamp()
         except (ValueError, OverflowError):
             return None
-    return max(moment - clock.wall(), 0.0)
+    if moment.is_integer() and moment - sent_at < 3:  # It was rounded up, which matters when it is so near.
+        moment -= 1
+    return max(moment - sent_at, 0.0)

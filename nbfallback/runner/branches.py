@@ -3,6 +3,7 @@
 - A branch is made when a `read` that is run again gives a new result. Its id comes from that result, so the same
   data always leads to the same run. A line that has written never branches so: its run replays, marked stale.
 - A retry is made when a call that raised `ToolError` is tried again. Like a branch, it stays in its source's line.
+- So does a run that asks again after an empty answer, or that redoes a fallback's answer on the first candidate.
 - A fork is asked for by the user, and starts a line of its own. Like a named run, it is never rechecked.
 """
 
@@ -83,15 +84,41 @@ def retry(source: RunRecorder, calls: list[Call], is_stale: bool) -> RunRecorder
     return recorder
 
 
+def ask_again(source: RunRecorder) -> RunRecorder:
+    """The run that `source` was just before its last step, in which the model said nothing."""
+    step = source.state.answered
+    recorder = _copy(source, source.state.request, partial(_is_up_to, step=step - 1), run_id=_retry_id(source))
+    recorder.add(OriginEntry("empty", step))
+    return recorder
+
+
+def redo(source: RunRecorder, first_candidate: str) -> RunRecorder:
+    """The same request from the start, for that candidate alone. It may exist already."""
+    if found := RunRecorder.find(source.store, _redo_id(source, first_candidate)):
+        return found
+    recorder = _copy(source, source.state.request, lambda entry: False, run_id=_redo_id(source, first_candidate))
+    recorder.add(OriginEntry("redo", 1))
+    recorder.add(PinEntry(first_candidate, "repinned"))
+    return recorder
+
+
+def _redo_id(source: RunRecorder, first_candidate: str) -> str:
+    return digest(source.line, "redo", first_candidate)
+
+
 def _retry_id(source: RunRecorder) -> str:
     return digest(source.id, "retry")
 
 
 def latest_retry(recorder: RunRecorder) -> RunRecorder:
-    """The last of the runs that have tried this one's failed calls again, or else this one."""
-    while recorder.state.failed_calls and (retried := RunRecorder.find(recorder.store, _retry_id(recorder))):
+    """The last of the runs that have tried this one's failed calls or empty answer again, or else this one."""
+    while _may_be_retried(recorder.state) and (retried := RunRecorder.find(recorder.store, _retry_id(recorder))):
         recorder = retried
     return recorder
+
+
+def _may_be_retried(state: State) -> bool:
+    return bool(state.failed_calls) or state.has_empty_answer
 
 
 async def keep_later_steps(recorder: RunRecorder) -> bool:
@@ -203,15 +230,16 @@ class Rechecker:
 
     def __init__(self, config: AgentConfig, context: RunContext) -> None:
         self._tools, self._context = config.tools, context
+        self._first_candidate = config.chain.labels[0]
         self._fresh: dict[tuple[int, int, str, str], ResultEntry] = {}
         """A branch shares calls with its source, and each is run only once."""
 
     async def follow(self, recorder: RunRecorder) -> Found:
         """It stops at a run that is being worked on."""
-        recorder, has_written = await self._go_to_run_that_wrote(recorder)
+        recorder, has_written = await self._go_to_run_that_wrote(await self._go_to_redo(recorder))
         left_behind: list[RunRecorder] = []
         while True:
-            if recorder.state.failed_calls:
+            if _may_be_retried(recorder.state):
                 recorder = await in_worker_thread(partial(latest_retry, recorder))
             if recorder.status == "running":
                 return Found(recorder)
@@ -224,6 +252,15 @@ class Rechecker:
             left_behind.append(recorder)
             recorder = await in_worker_thread(partial(branch, recorder, fresh))
 
+    async def _go_to_redo(self, recorder: RunRecorder) -> RunRecorder:
+        """A redo takes the place of a fallback's answer once the first candidate has replied in it."""
+        if recorder.state.header.named or recorder.state.winner in (None, self._first_candidate):
+            return recorder
+        redone = await in_worker_thread(
+            partial(RunRecorder.find, recorder.store, _redo_id(recorder, self._first_candidate))
+        )
+        return redone if redone and redone.state.answered else recorder
+
     async def _go_to_run_that_wrote(self, recorder: RunRecorder) -> tuple[RunRecorder, bool]:
         """The run of this line that wrote and True, or else this one and False."""
         if not self._tools or recorder.state.header.named or recorder.state.wrote:
@@ -235,7 +272,7 @@ class Rechecker:
 
     async def _describe(self, recorder: RunRecorder, stale_reads: list[Call]) -> ReplayInfo:
         superseded: set[str] = set()
-        if recorder.state.failed_calls:
+        if _may_be_retried(recorder.state):
             superseded = await recorder.read(lambda db: writes.tools_called_later(db, recorder.line))
         return ReplayInfo(
             stale_reads=tuple(stale_reads),

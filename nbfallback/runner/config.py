@@ -4,15 +4,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from nbfallback.errors import NbfallbackError, UsageError, require_number
+from nbfallback.errors import NbfallbackError, UsageError, require_choice, require_number
+from nbfallback.fallback.admission import OnRateLimit
 from nbfallback.fallback.chain import Chain, as_chain
 from nbfallback.output import Output
 from nbfallback.providers.model import identity_of
 from nbfallback.store.records import CandidateInfo, RequestEntry, digest
-from nbfallback.text import clip, did_you_mean
 from nbfallback.tools import Tool
 
 OnRepeat = Literal["ask", "approve", "reuse"]
+PinMode = Literal["strict", "prefer"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class AgentOptions:
     replay: bool = True
     replay_only: bool = False
     on_repeat: OnRepeat = "ask"
+    pin: PinMode = "strict"
+    on_rate_limit: OnRateLimit = "wait"
 
     def __post_init__(self) -> None:
         require_number("retries", self.retries, 0, whole=True)
@@ -35,9 +38,9 @@ class AgentOptions:
             require_number("max_cost", self.max_cost, 0)
         if self.replay_only and not self.replay:
             raise UsageError("replay=False never uses the journal's answers, and replay_only no others. Choose one.")
-        if self.on_repeat not in get_args(OnRepeat):
-            given, hint = clip(repr(self.on_repeat), 40), did_you_mean(str(self.on_repeat), get_args(OnRepeat))
-            raise UsageError(f"on_repeat is 'ask', 'approve' or 'reuse', not {given}.{hint}")
+        require_choice("on_repeat", self.on_repeat, get_args(OnRepeat))
+        require_choice("pin", self.pin, get_args(PinMode))
+        require_choice("on_rate_limit", self.on_rate_limit, get_args(OnRateLimit))
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class AgentConfig:
         """Its share of a run's request record."""
         return {
             "candidates": describe_candidates(self.chain),
+            "bare_identities": bare_identities(self.chain),
             "system": self.system,
             "tools": tuple(self.tools[name].spec for name in sorted(self.tools)),
             "output": self.output.spec if self.output else None,
@@ -78,7 +82,12 @@ class AgentConfig:
     @cached_property
     def digest(self) -> str:
         """Its share of an unnamed run's id."""
-        return digest(self.request_fields)
+        return self.digest_with(self.request_fields["candidates"])
+
+    def digest_with(self, candidates: tuple[CandidateInfo, ...]) -> str:
+        """What `digest` would be with another chain."""
+        sent = {name: self.request_fields[name] for name in ("system", "tools", "output")}
+        return digest({"candidates": candidates, **sent})
 
 
 def describe_candidates(chain: Chain) -> tuple[CandidateInfo, ...]:
@@ -88,6 +97,12 @@ def describe_candidates(chain: Chain) -> tuple[CandidateInfo, ...]:
         settings = digest(identity.get("settings") or {})
         described.append(CandidateInfo(candidate.label, digest(identity, candidate.options), settings))
     return tuple(described)
+
+
+def bare_identities(chain: Chain) -> tuple[str, ...]:
+    if not any(candidate.options for candidate in chain.candidates):
+        return ()
+    return tuple(digest(identity_of(candidate.model), {}) for candidate in chain.candidates)
 
 
 def recorded_chain(request: RequestEntry) -> Chain | None:

@@ -4,18 +4,18 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import anyio
 
-from nbfallback.errors import LimitError, UsageError
+from nbfallback.errors import UsageError
 from nbfallback.events import Event
-from nbfallback.fallback.chain import Chain
-from nbfallback.fallback.health import CircuitBreaker
-from nbfallback.messages import CostTotal, Usage
-from nbfallback.providers.model import price_of
+from nbfallback.fallback.admission import BatchTraffic
+from nbfallback.fallback.health import HealthScope
+from nbfallback.runner.budget import Budget
 from nbfallback.runner.session import current_session
 from nbfallback.store.writes import CellExecution
 
@@ -40,7 +40,7 @@ class CallingThread(Protocol):
 class Gate:
     """Admits each of a run's requests and tool calls. This one admits everything; a batch's may wait or cancel."""
 
-    async def before_request(self, pin: str | None) -> None:
+    async def before_request(self) -> None:
         pass
 
     async def before_tools(self) -> None:
@@ -49,44 +49,9 @@ class Gate:
     async def before_write(self) -> None:
         """Just before a call with effects records its intent."""
 
-    async def wait_to_retry(self, seconds: float) -> None:
-        await anyio.sleep(seconds)
-
-
-@dataclass
-class Budget:
-    """`max_cost`, for one run or for all the rows of a batch."""
-
-    limit: float | None
-    spender: str
-    """For messages, as in "This batch"."""
-    spent: CostTotal = field(default_factory=CostTotal)
-
-    def require_prices(self, chain: Chain) -> None:
-        if self.limit is not None:
-            for candidate in chain.candidates:
-                if price_of(candidate.model, Usage(1, 1)) is None:
-                    raise _unknown_price(candidate.label)
-
-    def refusal(self) -> LimitError | None:
-        """Why no further request may be made, if none may."""
-        if self.limit is None:
-            return None
-        if self.spent.unpriced:
-            return _unknown_price(self.spent.unpriced)
-        if self.spent.known < self.limit:
-            return None
-        return LimitError(
-            f"{self.spender} has spent ${self.spent.known:.4g}, and max_cost is ${self.limit:g}. "
-            "Raise the limit and run it again: it continues from here."
-        )
-
-
-def _unknown_price(label: str) -> LimitError:
-    return LimitError(
-        f"max_cost can't be kept: the price of {label} is unknown. "
-        "Give it with `resolve_model(..., prices=...)` or a `price` method, or drop max_cost."
-    )
+    def waiting(self) -> AbstractAsyncContextManager[None]:
+        """The run is inside this whenever it waits to send a request. Nothing is lost if it is cancelled there."""
+        return nullcontext()
 
 
 @dataclass
@@ -110,7 +75,8 @@ class RunContext:
     gate: Gate = field(default_factory=Gate)
     budget: Budget | None = None
     """One that is shared with other runs. Without it, the run has a budget of its own."""
-    health: CircuitBreaker | None = None
+    health: HealthScope = field(default_factory=HealthScope)
+    traffic: BatchTraffic | None = None
     batch: BatchScope | None = None
     calling_thread: CallingThread | None = None
     """Where sync tools run. Without it, they run in worker threads."""

@@ -7,8 +7,6 @@ makes another. Keys, timeouts, limits, tool source and library versions stay out
 import time
 from typing import Any
 
-from msgspec.structs import replace
-
 from nbfallback.errors import RunMismatchError, UsageError, require_number
 from nbfallback.messages import Message
 from nbfallback.providers import keys
@@ -48,7 +46,7 @@ def propose(
         parent_digest=digest(parent.answer_id, parent.steps[parent.answered - 1].messages()) if parent else None,
         parent_seq=len(parent.records) if parent else 0,
     )
-    run_id = name or unnamed_id(config, prompt, request.sample, duplicate, request.parent_digest)
+    run_id = name or unnamed_id(config.digest, prompt, request.sample, duplicate, request.parent_digest)
     header = Header(
         run_id=run_id,
         line=run_id,
@@ -61,10 +59,7 @@ def propose(
         batch_name=batch_name,
         prompt_key=prompt_key(request, parent.header.prompt_key if parent else ""),
     )
-    recorder = RunRecorder.new(store, header, request)
-    if parent and parent.pin and [info.label for info in parent.request.candidates] == list(config.chain.labels):
-        recorder.add(replace(parent.pin, reason="inherited"))
-    return recorder
+    return RunRecorder.new(store, header, request)
 
 
 def _require_no_secret(text: str) -> None:
@@ -77,9 +72,9 @@ def _require_no_secret(text: str) -> None:
 
 
 def unnamed_id(
-    config: AgentConfig, prompt: Message, sample: int, duplicate: int | str, parent_digest: str | None = None
+    config_digest: str, prompt: Message, sample: int, duplicate: int | str, parent_digest: str | None = None
 ) -> str:
-    return digest(config.digest, prompt.parts, parent_digest, sample, duplicate)
+    return digest(config_digest, prompt.parts, parent_digest, sample, duplicate)
 
 
 def require_effects(config: AgentConfig) -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from nbfallback.errors import JournalError, LimitError
+from nbfallback.errors import JournalError, LimitError, ModelError, describe
 from nbfallback.events import RunStarted, TextDelta
 from nbfallback.fallback.policy import is_retryable
 from nbfallback.runner import branches
@@ -22,6 +22,7 @@ from nbfallback.runner.decisions import Question, decide, open_questions, paused
 from nbfallback.runner.identity import require_same
 from nbfallback.runner.model_step import ModelStep
 from nbfallback.runner.recorder import CLAIM_TRIES, OvertakenError, RunRecorder
+from nbfallback.runner.reuse import Wanted, reusable_lines
 from nbfallback.runner.session import current_session
 from nbfallback.runner.state import Call, State
 from nbfallback.runner.tool_step import ToolStep
@@ -40,6 +41,10 @@ class RunRequest(NamedTuple):
     """Those of the run that it follows up."""
     is_new: bool = False
     """A batch has looked all its rows up at once. If it was wrong, the claim fails and the run is read after all."""
+    duplicate: int | str = 0
+    """What `propose` was given."""
+    redo: bool = False
+    """If a later candidate has answered it, the first is asked again."""
 
 
 class _Approval(NamedTuple):
@@ -89,21 +94,33 @@ class Execution:
         """The run that the request stands for today, at a moment when nobody else is working on it."""
         proposed = self._request.proposed
         while True:
-            stored = (
-                None if self._is_new else await in_worker_thread(partial(RunRecorder.find, self._store, proposed.id))
-            )
+            stored = None if self._is_new else await in_worker_thread(self._look_up)
             self._is_new = False
             if stored is None:
                 return proposed.as_new()
-            if stored.state.request != proposed.state.request:
-                require_same(stored.state, proposed.state.request)
             recorder = await self._recheck(stored)
             if recorder.status != "running":
                 return recorder
             await self._wait_for_other_task(recorder)
             self._has_waited = True
 
+    def _look_up(self) -> RunRecorder | None:
+        """The request's own run or, if no model has replied in that, one that it had under another chain."""
+        proposed = self._request.proposed
+        header, asked = proposed.state.header, proposed.state.request
+        own = RunRecorder.find(self._store, proposed.id)
+        if own and own.state.request != asked:
+            require_same(own.state, asked)
+        if header.named or proposed.is_stored or (own and own.state.answered):
+            return own
+        wanted = Wanted(header.prompt_key, asked.sample, self._request.duplicate, asked.parent_digest)
+        [line] = reusable_lines(self._store, self._config, [wanted])
+        return (RunRecorder.find(self._store, line) if line else None) or own
+
     async def _finish(self, recorder: RunRecorder) -> RunView:
+        if self._request.redo and (redone := await self._redo(recorder)):
+            return redone
+        recorder = self._retry_empty_answer(recorder) or recorder
         while True:
             recorder = self._retry_failed_calls(recorder) or recorder
             if recorder.state.answer:
@@ -179,6 +196,38 @@ class Execution:
         if not is_stale:
             self._approved += [_Approval.of(call) for call in calls if call.cleared]
         return branches.retry(recorder, calls, is_stale)
+
+    def _retry_empty_answer(self, recorder: RunRecorder) -> RunRecorder | None:
+        """A branch that asks the last step again. Where that can't be done, the empty answer is still an answer."""
+        state = recorder.state
+        if not state.has_empty_answer or state.wrote or state.failed_calls or self._info.superseded_tools:
+            return None
+        if self._replay_only or self._has_waited or state.is_fork:
+            return None
+        try:
+            self._config.chain.check_ready()
+        except ModelError:  # A replay needs no key.
+            return None
+        return branches.ask_again(recorder)
+
+    async def _redo(self, recorder: RunRecorder) -> RunView | None:
+        """None if the recorded answer stands."""
+        first = self._config.chain.labels[0]
+        if not recorder.state.answer or recorder.state.winner == first:
+            return None
+        if await recorder.read(lambda db: writes.run_that_wrote(db, recorder.line)):
+            self._info = self._info._replace(not_redone="it has written, and would write again")
+            return None
+        redone, info = await in_worker_thread(partial(branches.redo, recorder, first)), self._info
+        try:
+            await self._advance(redone)
+        except ModelError as error:
+            if redone.state.answered or not is_retryable(error):
+                raise
+            why = f"{first} failed again ({describe(error.kind, error.http_status)})"
+            self._info = info._replace(not_redone=why)
+            return None
+        return self._report(redone)
 
     def _replay(self, recorder: RunRecorder) -> RunView:
         answer = recorder.state.answer

@@ -1,20 +1,26 @@
-"""One model step: limits, the pin, retries, and recording the response.
+"""One model step: limits, retries, and recording the response with the pin.
 
 The first response and the pin are added together, so no commit holds one without the other. This is the
 only retry layer.
 """
 
+from typing import Literal
+
+import anyio
+from msgspec.structs import replace
+
 from nbfallback.errors import LimitError, ModelError, RunMismatchError
 from nbfallback.events import AttemptEnded, Delta, Pinned, Restarted, RetryScheduled, StepStarted
-from nbfallback.fallback.chain import Chain
-from nbfallback.fallback.policy import is_retryable, retry_wait
-from nbfallback.fallback.request import OpenAttempts
+from nbfallback.fallback.admission import Traffic, current_traffic
+from nbfallback.fallback.attempt import OpenAttempts
+from nbfallback.fallback.policy import is_retryable, is_worth_retrying, retry_wait
 from nbfallback.messages import REPAIR_OPENING, Attempt, CostTotal, Message, Request, Response
-from nbfallback.providers.model import Model
+from nbfallback.runner.budget import Budget
+from nbfallback.runner.candidates import Candidates, Route
 from nbfallback.runner.config import AgentConfig
-from nbfallback.runner.context import Budget, RunContext
+from nbfallback.runner.context import RunContext
 from nbfallback.runner.recorder import RunRecorder
-from nbfallback.store.records import AttemptEntry, PinEntry, RepairEntry, ResponseEntry
+from nbfallback.store.records import AttemptEntry, PinEntry, RejectionEntry, RepairEntry, ResponseEntry
 
 REPAIR_TURNS = 2
 
@@ -22,34 +28,28 @@ REPAIR_TURNS = 2
 class ModelStep:
     def __init__(self, recorder: RunRecorder, config: AgentConfig, context: RunContext) -> None:
         self._recorder, self._state, self._config, self._context = recorder, recorder.state, config, context
+        parent = recorder.earlier_turns[-1] if recorder.earlier_turns else None
+        self._candidates = Candidates(self._state, config, parent)
         # What a branch inherited counts against its limit, although it is not counted as its cost.
         spent = CostTotal(attempt for step in self._state.steps for attempt in step.attempts)
         self._budget = context.budget or Budget(config.options.max_cost, f"Run {recorder.id!r}", spent)
-        self._history: list[Message] = recorder.opening_messages()
-        """It keeps the same message objects from step to step, so that a codec encodes each only once."""
-        self._steps_in_history = 0
-        self._repairs = 0
+        self._start_conversation()
         self._attempts: list[Attempt] = []
         """Those that the present step has made."""
         self._has_output = False
 
+    def _start_conversation(self) -> None:
+        self._history: list[Message] = self._recorder.opening_messages()
+        """It keeps the same message objects from step to step, so that a codec encodes each only once."""
+        self._steps_in_history = self._repairs = 0
+
     def check_ready(self) -> None:
         """A winner that is not at hand is left to `ask`, by which time there is a run in the journal to repin."""
-        if chain := self._chain():
+        if route := self._candidates.route():
+            chain = self._config.chain if self._config.options.pin == "prefer" else route.chain
             chain.check_ready()
-            chain.check_request(Request((*self._recorder.opening_messages(),), tools=self._state.request.tools))
+            chain.check_request(Request(tuple(self._history), tools=self._state.request.tools))
             self._budget.require_prices(chain)
-
-    def _chain(self) -> Chain | None:
-        """The candidates that may still be tried. None if the winner is not at hand."""
-        pin, chain, repinned = self._state.pin, self._config.chain, self._config.repinned
-        if pin is None:
-            return chain
-        label = pin.route[0]
-        is_listed = label in chain.labels
-        if repinned and repinned.spec == label and (pin.reason == "repinned" or not is_listed):
-            return repinned
-        return chain.only(label) if is_listed else None
 
     async def ask(self) -> None:
         """Add the next step's response. It is saved by the commit that comes before its first tool."""
@@ -62,29 +62,31 @@ class ModelStep:
             )
         number, self._attempts = state.answered + 1, []
         response = await self._respond(number, self._request())
-        # These are added before any of the user's code runs, so that nothing can lose what was paid for.
-        self._recorder.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
-        is_first = state.pin is None
-        if is_first:
-            self._recorder.add(PinEntry(response.model, via=response.via))
-        complaint = self._complaint(response)
-        if complaint:
-            repair = f"{REPAIR_OPENING} {complaint}. Reply with the corrected JSON alone."
-            self._recorder.add(RepairEntry(number, repair))
-        self._context.emit(AttemptEnded(self._attempts[-1]))
-        if is_first:
-            self._context.emit(Pinned(response.model))
-        if complaint:
-            self._count_repair(response, complaint)
+        try:
+            complaint = self._complaint(response)
+        except BaseException:  # A validator of the user's has failed, which must not lose what was paid for.
+            self._accept(number, response, complaint=None)
+            raise
+        problem = self._problem(response, complaint)
+        label = (*response.via, response.model)[0]
+        if problem and self._candidates.falls_back_from(label, problem):
+            self._reject(number, label, problem)
+            return
+        if problem and response.finish_reason == "length":  # A repair would be cut off at the same place.
+            self._fail_last_attempt(number, problem)
+        else:
+            self._accept(number, response, complaint)
+        if problem and problem.kind == "invalid_output":
+            problem.attempts = tuple(self._attempts)
+            raise problem
 
     def _request(self) -> Request:
         state, asked = self._state, self._state.request
         for step in state.steps[self._steps_in_history : state.answered]:
             self._history.extend(step.messages())
         self._steps_in_history = state.answered
-        pin = state.pin.route if state.pin else ()
         shares_prefix = self._context.batch is not None and len(self._context.batch.lines) > 1
-        return Request(tuple(self._history), asked.system, asked.tools, asked.output, pin, shares_prefix)
+        return Request(tuple(self._history), asked.system, asked.tools, asked.output, shares_prefix=shares_prefix)
 
     def _complaint(self, response: Response) -> str | None:
         """Why a final answer does not fit the output schema."""
@@ -93,66 +95,152 @@ class ModelStep:
             return None
         return output.complaint(response.text)
 
-    def _count_repair(self, response: Response, complaint: str) -> None:
-        self._repairs += 1
-        if self._repairs > REPAIR_TURNS:
+    def _problem(self, response: Response, complaint: str | None) -> ModelError | None:
+        """What is wrong with a response that no repair turn will put right."""
+        advice = None
+        kind: Literal["filtered", "invalid_output"] = "invalid_output"
+        if response.finish_reason == "filtered" and not response.tool_calls:
+            kind, message = "filtered", "The provider's content filter withheld the answer."
+        elif complaint and response.finish_reason == "length":
+            message = "The answer was cut off at the token limit, before it was complete."
+            advice = "Raise max_tokens, which a model's reasoning counts against too, or ask for less."
+        elif complaint and self._repairs >= REPAIR_TURNS:
             message = f"After {REPAIR_TURNS} repair turns its answer still does not fit the schema: {complaint}."
-            error = ModelError(message, kind="invalid_output", model=response.model, partial_text=response.text)
-            error.attempts = response.attempts
-            raise error
+        else:
+            return None
+        error = ModelError(message, kind=kind, model=response.model, partial_text=response.text)
+        error.advice = advice or error.advice
+        return error
+
+    def _accept(self, number: int, response: Response, complaint: str | None) -> None:
+        """The records are added before any observer runs, so that nothing can lose what was paid for."""
+        self._recorder.add(AttemptEntry(number, self._attempts[-1]))
+        self._recorder.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
+        pin, route = self._state.pin, (*response.via, response.model)
+        # A pin that names only a wrapper is kept by whichever model inside it answers.
+        is_new_winner = pin is None or route[: len(pin.route)] != pin.route
+        if is_new_winner:
+            self._recorder.add(PinEntry(response.model, "moved" if pin else "won", response.via))
+        if complaint:
+            self._repairs += 1
+            repair = f"{REPAIR_OPENING} {complaint}. Reply with the corrected JSON alone."
+            self._recorder.add(RepairEntry(number, repair))
+        self._context.emit(AttemptEnded(self._attempts[-1]))
+        if is_new_winner:
+            self._context.emit(Pinned(response.model))
+
+    def _reject(self, number: int, label: str, problem: ModelError) -> None:
+        kind: Literal["filtered", "invalid_output"] = "filtered" if problem.kind == "filtered" else "invalid_output"
+        self._recorder.add(RejectionEntry(number - 1, label, kind))
+        self._start_conversation()
+        self._fail_last_attempt(number, problem)
+        self._context.emit(Restarted(label, problem.message))
+
+    def _fail_last_attempt(self, number: int, problem: ModelError) -> None:
+        failed = {"outcome": problem.kind, "error": problem.message, "partial_text": problem.partial_text}
+        self._attempts[-1] = replace(self._attempts[-1], **failed)
+        self._recorder.add(AttemptEntry(number, self._attempts[-1]))
+        self._context.emit(AttemptEnded(self._attempts[-1]))
 
     async def _respond(self, number: int, request: Request) -> Response:
-        chain, context = self._chain(), self._context
-        if chain is None:
+        route = self._candidates.route()
+        if route is None:
             raise self._winner_is_missing()
+        if outage := self._known_outage(route):
+            route = self._candidates.route_if_moving(outage, skip_winner=False) or route
         retry = 0
         while True:
-            await context.gate.before_request(self._state.pinned)
-            if refusal := self._budget.refusal():
-                raise refusal
-            if not retry:
-                context.emit(StepStarted(number))
             try:
-                # A retry asks every candidate, because a cool-down must not be what fails a row.
-                return await self._stream(chain if retry else chain.with_health(context.health), number, request)
+                return await self._round(number, request, route, is_retry=retry > 0)
             except ModelError as error:
-                if self._has_output or not is_retryable(error) or retry >= self._config.options.retries:
+                if self._has_output:
+                    self._explain(error)
+                    raise
+                may_retry = retry < self._config.options.retries and is_worth_retrying(error)
+                stays_down = not may_retry or self._known_outage(route) is not None
+                if route.pin and stays_down and (onward := self._candidates.route_if_moving(error, skip_winner=True)):
+                    route, retry = onward, 0
+                    continue
+                if not may_retry or (stays_down and self._state.origin and self._state.origin.reason == "redo"):
                     self._explain(error)
                     raise
                 retry += 1
                 wait = retry_wait(retry, error.attempts)
-            context.emit(RetryScheduled(wait, retry))
-            await context.gate.wait_to_retry(wait)
+            self._context.emit(RetryScheduled(wait, retry))
+            async with self._context.gate.waiting():
+                await anyio.sleep(wait)
 
-    async def _stream(self, model: Model, number: int, request: Request) -> Response:
-        """One round over the candidates. The winner's `AttemptEnded` is held back until its response is recorded."""
+    def _known_outage(self, route: Route) -> ModelError | None:
+        """The latest error of the winner, if the run is pinned and its winner is known to be down."""
+        winner = route.chain.candidates[0]
+        health = self._context.health.of(winner.label, winner.model)
+        failure = health.failure
+        return failure.error if route.pin and health.is_down and failure else None
+
+    async def _round(self, number: int, request: Request, route: Route, is_retry: bool) -> Response:
+        """One round over the candidates."""
+        context = self._context
+        traffic = Traffic(
+            health=context.health,
+            batch=context.traffic,
+            preferred=route.preferred,
+            may_retry=self._config.options.retries > 0,
+            is_retry=is_retry,
+            waiting=context.gate.waiting,
+        )
+        async with self._budget.reserving(route.chain, request, self._attempts, context.gate.waiting):
+            await context.gate.before_request()
+            if refusal := self._budget.refusal():
+                raise refusal
+            if not self._attempts:
+                context.emit(StepStarted(number))
+            before = current_traffic.set(traffic)
+            try:
+                return await self._stream(number, replace(request, pin=route.pin), route)
+            finally:
+                current_traffic.reset(before)
+
+    async def _stream(self, number: int, request: Request, route: Route) -> Response:
+        """The winner's attempt is not recorded here: whether it counts as an answer depends on its response."""
         open_attempts, self._has_output = OpenAttempts(), False
+        answered: Attempt | None = None
         try:
-            async with model.stream(request) as stream:
+            async with route.chain.stream(request) as stream:
                 async for event in stream:
                     open_attempts.see(event)
                     if type(event) is AttemptEnded:
-                        self._record(number, event.attempt)
                         if event.attempt.outcome == "ok":
+                            self._record(number, answered)
+                            answered = event.attempt
                             continue
+                        self._record(number, event.attempt)
                     elif isinstance(event, Delta | Restarted):
                         self._has_output = not isinstance(event, Restarted)
                     self._context.emit(event)
-                return await stream.result()
+                response = await stream.result()
+        except BaseException:
+            self._record(number, answered)  # A wrapper has failed after the chain inside it had answered.
+            raise
         finally:
             cancelled = open_attempts.cancel()
             for attempt in cancelled:
                 self._record(number, attempt)
             for attempt in cancelled:
                 self._context.emit(AttemptEnded(attempt))
+        assert answered
+        self._count(answered)
+        return response
 
-    def _record(self, number: int, attempt: Attempt) -> None:
+    def _count(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
-        self._recorder.add(AttemptEntry(number, attempt))
         self._budget.spent.add_attempt(attempt)
-        if self._context.health:
-            self._context.health.observe(attempt)
-        if attempt.outcome not in ("ok", "skipped"):
+
+    def _record(self, number: int, attempt: Attempt | None) -> None:
+        if attempt is None:
+            return
+        self._count(attempt)
+        self._recorder.add(AttemptEntry(number, attempt))
+        if attempt.outcome != "skipped":
             self._recorder.save_soon()
 
     def _winner_is_missing(self) -> RunMismatchError:
@@ -169,5 +257,5 @@ class ModelStep:
         elif self._state.pin and is_retryable(error):
             error.advice = (
                 f"The run is pinned to {self._state.pin.model}. Run it again later to continue, "
-                "or move it to another model with its `repin` method."
+                "or move it to another model with its `repin` method. pin='prefer' (--pin prefer) would move it."
             )

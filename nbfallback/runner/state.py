@@ -27,6 +27,7 @@ from nbfallback.store.records import (
     RaisedEntry,
     Reason,
     Record,
+    RejectionEntry,
     RepairEntry,
     RequestEntry,
     ResponseEntry,
@@ -130,9 +131,11 @@ class Step:
     calls: list[Call] = field(default_factory=list)
     repair: str | None = None
     inherited: bool = False
+    is_rejected: bool = False
+    """Its output was no good, and another model has started afresh."""
 
     def messages(self) -> list[Message]:
-        if self.response is None:
+        if self.response is None or self.is_rejected:
             return []
         if self.calls:
             return [self.response.message, Message("tool", tuple(call.as_part() for call in self.calls))]
@@ -150,6 +153,7 @@ class State:
         self.answered = 0
         """How many steps have a response."""
         self.pin: PinEntry | None = None
+        self.rejections: list[RejectionEntry] = []
         self.origin: OriginEntry | None = None
         self.is_fork = False
         self.has_approved_a_repeat = False
@@ -201,11 +205,19 @@ class State:
                 self.steps[number - 1].repair = text
             case PinEntry():
                 self.pin = entry
+            case RejectionEntry():
+                self._apply_rejection(entry)
             case OriginEntry():
                 self.origin = entry
                 self.is_fork |= entry.reason == "fork"
         if record.seq == self.header.imported:
             self._disown_decisions()
+
+    def _apply_rejection(self, entry: RejectionEntry) -> None:
+        self.pin = None
+        self.rejections.append(entry)
+        for step in self.steps[: entry.step]:
+            step.is_rejected = True
 
     def _disown_decisions(self) -> None:
         """The records so far came by import. An approval among them may have been acted on where it was given."""
@@ -283,6 +295,16 @@ class State:
     @property
     def answer(self) -> ResponseEntry | None:
         return self.steps[-1].response if self.next_action() == "finish" else None
+
+    @property
+    def has_empty_answer(self) -> bool:
+        answer = self.answer
+        return answer is not None and answer.finish_reason != "filtered" and not answer.message.text.strip()
+
+    @property
+    def winner(self) -> str | None:
+        """The label of the candidate that it is pinned to. For a chain inside a wrapper, that is the wrapper's."""
+        return self.pin.route[0] if self.pin else None
 
     def next_action(self) -> Action:
         last = self.steps[-1] if self.steps else None

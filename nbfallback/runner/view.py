@@ -1,21 +1,20 @@
 """A run, to look at: its facts, its warnings and its conversation as a table. `Run` adds what can be done with it."""
 
-import json
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbfallback.errors import ModelError, RunUnfinishedError
 from nbfallback.messages import Attempt, Document, FinishReason, Image, Part, Reasoning, Text, ToolCall, Usage
-from nbfallback.output import unfenced
+from nbfallback.output import plain_json
 from nbfallback.runner.config import AgentConfig
-from nbfallback.runner.decisions import Question, open_questions
+from nbfallback.runner.decisions import Question, is_ready_to_continue, open_questions
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call, State, Step
 from nbfallback.store.records import Status, digest
 from nbfallback.store.tables import frame
 from nbfallback.text import clip, first_few, one_line, signature
-from nbfallback.values import Answer, is_partial
+from nbfallback.values import Answer, is_cut, is_partial, unshown_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -28,6 +27,15 @@ EARLY_ENDINGS = {
 
 PARTIAL_PROMPT = "Partial data: the prompt holds only a part of a value, so a change in the rest goes unnoticed."
 _NOT_ASKED_AGAIN = "This run has written, so it was not asked again. A new sample asks afresh, and can write again."
+
+_ORIGINS = {
+    "branch": "{tool} gave a new result, so it branched from {run} at step {step}.",
+    "retry": "{tool} had failed in {run} at step {step}, so it was tried again.",
+    "empty": "The answer of {run} was empty, so the model was asked again.",
+    "redo": "A fallback had answered in {run}, so the first model was asked again.",
+    "fork": "Forked from {run} at step {step}.",
+}
+_REJECTIONS = {"invalid_output": "gave no answer that fits the schema", "filtered": "withheld its answer"}
 
 
 class ReboundWrite(NamedTuple):
@@ -55,6 +63,8 @@ class ReplayInfo(NamedTuple):
     superseded_tools: frozenset[str] = frozenset()
     """Those that a follow-up or a fork has since called, so that their failed calls here are not tried again."""
     earlier_attempts: tuple[Attempt, ...] = ()
+    not_redone: str | None = None
+    """Why a fallback's answer stands, although a redo was asked for."""
     notice: str | None = None
 
     @property
@@ -108,11 +118,12 @@ class RunView(Answer):
     def output(self) -> Any:
         """The answer as the output type; as plain JSON if no agent holds the type; as text if there is none."""
         text = self.text
-        if not self.state.request.output:
+        spec = self.state.request.output
+        if not spec:
             return text
         output = self.config.output if self.config else None
         try:
-            return output.parse(text) if output else json.loads(unfenced(text))
+            return output.parse(text) if output else plain_json(text, spec)
         except ValueError as error:
             complaint = output.complaint(text) if output else error
             why = EARLY_ENDINGS.get(self.finish_reason or "", f"It no longer fits: {complaint}.")
@@ -141,9 +152,22 @@ class RunView(Answer):
 
     @property
     def notes(self) -> list[str]:
-        """How the run came to be with its model, where that was out of the ordinary."""
-        pin = self.state.pin
-        return [f"Repinned to {one_line(pin.model, 80)}."] if pin and pin.reason == "repinned" else []
+        """Where the run came from and how it came to be with its model, if that was out of the ordinary."""
+        state, notes = self.state, []
+        if origin := state.origin:
+            source = f"run {state.header.origin}"
+            notes.append(_ORIGINS[origin.reason].format(tool=origin.tool, run=source, step=origin.step))
+        for rejection in state.rejections:
+            notes.append(f"{one_line(rejection.model, 80)} {_REJECTIONS[rejection.kind]}, so the next model was asked.")
+        if state.pin and state.pin.reason == "moved":
+            notes.append(f"Moved to {one_line(state.pin.model, 80)}, because the model before it stayed down.")
+        elif state.pin and state.pin.reason == "repinned" and not (origin and origin.reason == "redo"):
+            notes.append(f"Repinned to {one_line(state.pin.model, 80)}.")
+        asked = self.config.request_fields["candidates"] if self.config else None
+        if self.replayed and not state.header.named and asked not in (None, state.request.candidates):
+            labels = one_line(",".join(info.label for info in state.request.candidates), 200)
+            notes.append(f"This answer is reused from when the chain was {labels}. Another sample asks afresh.")
+        return notes
 
     @property
     def replayed(self) -> bool:
@@ -223,13 +247,29 @@ class RunView(Answer):
         if self.info.unchecked_reads:
             names = describe_calls(self.info.unchecked_reads)
             warnings.append(f"Not rechecked: {names} was not approved here, so its data may have changed.")
+        if self.status == "done" and self.state.has_empty_answer:
+            outlook = (
+                "It is not asked again: the run has written." if self.state.wrote else "Running it again asks again."
+            )
+            warnings.append(f"The model finished without saying anything. {outlook}")
+        if self.info.not_redone:
+            warnings.append(f"Not redone: {self.info.not_redone}.")
         if is_partial(self.prompt):
             warnings.append(PARTIAL_PROMPT)
-        if cut := self._partial_results():
+        return list(dict.fromkeys(warnings + self._result_warnings()))
+
+    def _result_warnings(self) -> list[str]:
+        warnings, cut = [], []
+        for call in self._partial_results():
+            content = call.result.content if call.result else ""
+            warnings += [f"Not shown: {call.name} returned {what}." for what in unshown_in(content)]
+            if is_cut(content):
+                cut.append(call)
+        if cut:
             warnings.append(
                 f"Partial data: the result of {describe_calls(cut)} was cut, so a change in the rest goes unnoticed."
             )
-        return list(dict.fromkeys(warnings))
+        return warnings
 
     def _reused_unseen(self) -> list[str]:
         """`on_repeat` reuses a result unseen, although the earlier call may have been for somebody else."""
@@ -248,7 +288,7 @@ class RunView(Answer):
 
     def __repr__(self) -> str:
         applies = {
-            self.status: True,
+            "ready to continue" if is_ready_to_continue(self.state, self.status) else self.status: True,
             "replayed": self.replayed,
             "stale": self.stale,
             "a write failed": bool(self.failed_calls),

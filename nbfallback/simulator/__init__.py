@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from nbfallback.simulator.faults import fail, inject
+from nbfallback.simulator.limits import RateLimit
 from nbfallback.simulator.model import simulate
 from nbfallback.simulator.script import call, think
 
 if TYPE_CHECKING:
     from nbfallback.simulator.server import serve
 
-__all__ = ["call", "fail", "inject", "serve", "simulate", "think"]
+__all__ = ["RateLimit", "call", "fail", "inject", "serve", "simulate", "think"]
 
 
 def __getattr__(name: str) -> Any:

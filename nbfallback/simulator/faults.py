@@ -22,6 +22,7 @@ from nbfallback.messages import Json, Request, Value, as_request
 from nbfallback.providers.failures import kind_of_status
 from nbfallback.providers.model import Model, ModelStream, Reply, WrapperModel
 from nbfallback.providers.registry import resolve_model
+from nbfallback.simulator.limits import WORD_OPTIONS
 from nbfallback.text import did_you_mean
 
 FAULT_OPTIONS = ("times", "rate", "after", "retry_after")
@@ -157,7 +158,7 @@ def split_options(text: str, known: Collection[str]) -> tuple[str, dict[str, Any
     for field in fields:
         option, equals, value = field.partition("=")
         if option in known:
-            options[option] = parse_number(option, value)
+            options[option] = value.lower() if option in WORD_OPTIONS else parse_number(option, value)
         elif equals:
             hint = did_you_mean(option, known)
             raise UsageError(f"{text!r} has no option {option!r}.{hint} Options: {', '.join(known)}.")

@@ -11,6 +11,7 @@ import anyio
 import msgspec
 from anyio.lowlevel import checkpoint
 
+from nbfallback import clock
 from nbfallback.errors import UsageError
 from nbfallback.events import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from nbfallback.messages import (
@@ -26,6 +27,7 @@ from nbfallback.messages import (
     Usage,
     as_request,
 )
+from nbfallback.providers.limits import report_headers
 from nbfallback.providers.model import ModelStream, Reply, WrapperModel
 from nbfallback.providers.settings import FREE, Prices, read_prices, read_settings
 from nbfallback.simulator.faults import (
@@ -40,6 +42,7 @@ from nbfallback.simulator.faults import (
     split_options,
     text_of,
 )
+from nbfallback.simulator.limits import LIMIT_OPTIONS, RateLimit, RateLimiter
 from nbfallback.simulator.script import ReplyPart, Script, Scripted, think
 from nbfallback.text import did_you_mean
 
@@ -90,6 +93,7 @@ class SimulatedModel:
         price: float = 0.0,
         reasoning: str = "",
         finish_reason: FinishReason | None = None,
+        limit: RateLimit | None = None,
         settings: Json | None = None,
         prices: Mapping[str, float] | None = None,
         first_output_timeout: float | None = 120,
@@ -107,7 +111,8 @@ class SimulatedModel:
         self.first_output_timeout, self.idle_timeout = first_output_timeout, idle_timeout
         self.fault: Fault | None = None
         self.latency = self.pace = 0.0
-        self.set(health=fault, latency=latency, pace=pace)
+        self._limiter: RateLimiter | None = None
+        self.set(health=fault, latency=latency, pace=pace, limit=limit)
         self._script = Script(replies)
         self._selector = FaultSelector(self.spec)
         flat = parse_number("price", price)
@@ -122,6 +127,7 @@ class SimulatedModel:
             "latency": self.latency,  # it decides which model wins a hedge, and whether a deadline is missed
             "prices": None if self._prices == FREE else msgspec.to_builtins(self._prices),
             "finish_reason": finish_reason,
+            "limit": msgspec.to_builtins(limit),
             "settings": msgspec.to_builtins(checked),
         }
         self.identity: Json = {key: value for key, value in identity.items() if value}
@@ -135,13 +141,18 @@ class SimulatedModel:
         *,
         latency: float | None = None,
         pace: float | None = None,
+        limit: RateLimit | None = None,
     ) -> None:
-        """Change the model's health or speed, also for answers under way. `health` is a fault or `"ok"`.
+        """Change the model's health, speed or limit, also for answers under way. `health` is a fault or `"ok"`.
 
         The model's identity stays as it was, so a run that it failed can resume once it has healed.
         """
         latency = self.latency if latency is None else parse_number("latency", latency)
         pace = self.pace if pace is None else parse_number("pace", pace)
+        if not isinstance(limit, RateLimit | None):
+            raise UsageError(f"limit is a RateLimit, such as RateLimit(requests=60), not a {type(limit).__name__}.")
+        if limit is not None:
+            self._limiter = RateLimiter(limit)
         if health is not None:
             self.fault = None if str(health).lower() in ("ok", "fine") else fail(health)
         self.latency, self.pace = latency, pace
@@ -163,14 +174,17 @@ class SimulatedModel:
                     usage = _usage(request, sent) if sent else None
                     cost = self.price(usage or Usage())
                     raise item.error(model=self.spec, partial_text=text_of(sent), usage=usage, cost=cost)
+                if isinstance(item, dict):
+                    report_headers(item)
+                    continue
                 if not isinstance(item, Response):
                     sent.append(item)
                 yield item
 
     async def generate(
         self, request: Request, max_tokens: int | None, *, with_timeouts: bool
-    ) -> AsyncGenerator[Delta | Response | Fault, None]:
-        """Deltas at the model's pace, then a `Response` or the fault that ended them.
+    ) -> AsyncGenerator[dict[str, str] | Delta | Response | Fault, None]:
+        """Any rate-limit headers, deltas at the model's pace, and then a `Response` or the fault that ended them.
 
         The server asks for no timeouts, since its clients have their own. A silence then lasts until the model heals.
         """
@@ -184,6 +198,12 @@ class SimulatedModel:
         message = Message("assistant", parts, origin=self.spec)
         response = Response(message, finish_reason, self.spec, self.name, usage=usage, cost=self.price(usage))
         await checkpoint()
+        if self._limiter:
+            verdict = self._limiter.admit(usage.input_tokens + usage.output_tokens, clock.monotonic())
+            yield verdict.headers
+            if not verdict.admitted:
+                yield Fault("429", retry_after=verdict.retry_after)
+                return
         items: list[Delta | Response] = [*deltas, response]
         for item in items:
             may_fail = progress.fault is not None or self.fault is not progress.health
@@ -252,6 +272,7 @@ def simulate(
     pace: float = 0.0,
     price: float = 0.0,
     finish_reason: FinishReason | None = None,
+    limit: RateLimit | None = None,
     first_output_timeout: float = 120,
     idle_timeout: float = 300,
 ) -> SimulatedModel:
@@ -266,6 +287,7 @@ def simulate(
         pace: Seconds between words.
         price: US dollars for a million tokens.
         finish_reason: `"length"` stops each reply halfway, and `"filtered"` withholds it.
+        limit: Requests past this rate limit get a 429.
     """
     return SimulatedModel(
         replies,
@@ -275,6 +297,7 @@ def simulate(
         pace=pace,
         price=price,
         finish_reason=finish_reason,
+        limit=limit,
         first_output_timeout=first_output_timeout,
         idle_timeout=idle_timeout,
     )
@@ -282,7 +305,9 @@ def simulate(
 
 def from_spec(name: str, *, alias: str | None = None, **config: Any) -> SimulatedModel:
     """The model for `sim/<name>`, such as `ok`, `429:rate=0.3` or `ok:backup:latency=1`. `alias` renames it."""
-    behaviour, options = split_options(name, ("latency", "pace", "price", *FAULT_OPTIONS))
+    behaviour, options = split_options(name, ("latency", "pace", "price", *FAULT_OPTIONS, *LIMIT_OPTIONS))
+    if limit := {option: options.pop(option) for option in LIMIT_OPTIONS if option in options}:
+        options["limit"] = RateLimit(**limit)
     fault_options = {option: options.pop(option) for option in FAULT_OPTIONS if option in options}
     if is_fault(behaviour):
         return SimulatedModel(name=alias or name, fault=fail(behaviour, **fault_options), **options, **config)

@@ -24,6 +24,7 @@ from nbfallback.simulator.encoders.base import ResponseEncoder
 from nbfallback.simulator.encoders.gemini import GeminiEncoder
 from nbfallback.simulator.encoders.openai import ChatEncoder, ResponsesEncoder
 from nbfallback.simulator.faults import Fault
+from nbfallback.simulator.limits import RateLimit
 from nbfallback.simulator.model import NAMES, SimulatedModel, from_spec
 from nbfallback.simulator.script import Conversation
 from nbfallback.text import did_you_mean
@@ -116,9 +117,10 @@ class Server:
         *,
         latency: float | None = None,
         pace: float | None = None,
+        limit: RateLimit | None = None,
     ) -> None:
-        """Change a model's health (a fault, or `"ok"`) or speed, also for the answers under way."""
-        self[name].set(health, latency=latency, pace=pace)
+        """Change a model's health (a fault, or `"ok"`), speed or limit, also for the answers under way."""
+        self[name].set(health, latency=latency, pace=pace, limit=limit)
 
     def request_count(self, name: str | None = None) -> int:
         """How many requests one model has had, or all of them together."""
@@ -216,12 +218,12 @@ def _send_json(connection: Connection, status: int, body: Json, headers: Headers
     connection.end()
 
 
-def _send_error(connection: Connection, error: ModelError) -> None:
+def _send_error(connection: Connection, error: ModelError, headers: Headers = ()) -> None:
     encoder_type = _encoder_for(connection.path) or ChatEncoder
     status, body = encoder_type.error_response(error)
     wait = error.retry_after
-    headers = [] if wait is None else [("retry-after", str(math.ceil(wait))), ("retry-after-ms", f"{wait * 1000:.0f}")]
-    _send_json(connection, status, body, headers)
+    hints = [] if wait is None else [("retry-after", str(math.ceil(wait))), ("retry-after-ms", f"{wait * 1000:.0f}")]
+    _send_json(connection, status, body, [*headers, *hints])
 
 
 class _ReplySender:
@@ -231,13 +233,16 @@ class _ReplySender:
         self._connection, self._encoder = connection, encoder
         self._streaming = encoder.parsed.stream
         self._started = False
+        self._headers: Headers = ()
 
     async def send(self, model: SimulatedModel, entry: LogEntry) -> None:
         """The outcome is logged before the client can know it, so a test may read it at once."""
         parsed = self._encoder.parsed
         async with aclosing(model.generate(parsed.request, parsed.max_tokens, with_timeouts=False)) as items:
             async for item in items:
-                if isinstance(item, Fault):
+                if isinstance(item, dict):
+                    self._headers = list(item.items())
+                elif isinstance(item, Fault):
                     entry.outcome = item.name
                     self._fail(item.error())
                 elif isinstance(item, Response):
@@ -252,7 +257,7 @@ class _ReplySender:
     def _start(self) -> None:
         if not self._started:
             self._started = True
-            self._connection.start(200, [("content-type", "text/event-stream; charset=utf-8")])
+            self._connection.start(200, [("content-type", "text/event-stream; charset=utf-8"), *self._headers])
             self._connection.write(self._encoder.stream_start() if self._streaming else b"")
 
     def _finish(self, reason: FinishReason, usage: Usage) -> None:
@@ -261,7 +266,7 @@ class _ReplySender:
             self._connection.write(self._encoder.stream_end(reason, usage))
             self._connection.end()
         else:
-            _send_json(self._connection, 200, self._encoder.whole_reply(reason, usage))
+            _send_json(self._connection, 200, self._encoder.whole_reply(reason, usage), self._headers)
 
     def _fail(self, error: ModelError) -> None:
         if error.kind == "network" or (error.kind == "incomplete" and not self._streaming):
@@ -269,7 +274,7 @@ class _ReplySender:
             self._start()
             self._connection.drop()
         elif not self._started and (error.http_status or not self._streaming):
-            _send_error(self._connection, error)
+            _send_error(self._connection, error, self._headers)
         else:
             self._start()
             if error.kind != "incomplete":

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nbfallback.errors import JournalError, UsageError
-from nbfallback.messages import Image, Message, Reasoning, Text, ToolCall
+from nbfallback.messages import Document, Image, Message, Reasoning, Text, ToolCall
 from nbfallback.store.driver import Connection
 from nbfallback.store.records import (
     AttemptEntry,
@@ -25,6 +25,7 @@ from nbfallback.store.records import (
     PinEntry,
     Progress,
     Record,
+    RejectionEntry,
     RepairEntry,
     RequestEntry,
     ResponseEntry,
@@ -260,13 +261,15 @@ def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     if seq == 1 or isinstance(entry, RequestEntry):
         if not (seq == 1 and isinstance(entry, RequestEntry)):
             return False
-        return _holds(entry.prompt, Text | Image) and bool(entry.prompt.text)
+        return _holds(entry.prompt, Text | Image | Document) and bool(entry.prompt.text)
     if isinstance(entry, ResponseEntry) and not _holds(entry.message, Text | Reasoning | ToolCall):
         return False
     if isinstance(entry, CallEntry):
         return 0 < entry.step <= len(calls) and 0 <= entry.position < calls[entry.step - 1]
     if isinstance(entry, RepairEntry):
         return 0 < entry.step == len(calls)
+    if isinstance(entry, RejectionEntry):
+        return entry.step == len(calls)
     return isinstance(entry, OriginEntry | PinEntry) or entry.step == len(calls) + 1
 
 

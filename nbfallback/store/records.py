@@ -55,12 +55,20 @@ class RequestEntry(Value, frozen=True, gc=False, tag="request"):
     parent_digest: str | None = None
     parent_seq: int = 0
     """How many of the parent's records are this run's history."""
+    bare_identities: tuple[str, ...] = ()
+    """Each candidate's identity without the chain's options, such as `hedge_after`. Empty if the chain has none."""
+
+    @property
+    def models(self) -> list[tuple[str, str]]:
+        """The label of each candidate, and a digest of its model, endpoint and settings."""
+        identities = self.bare_identities or [info.identity for info in self.candidates]
+        return [(info.label, identity) for info, identity in zip(self.candidates, identities, strict=False)]
 
 
 class OriginEntry(Value, frozen=True, gc=False, tag="origin"):
     """The records before this one were copied from the run in the summary's `origin`."""
 
-    reason: Literal["branch", "retry", "fork"]
+    reason: Literal["branch", "retry", "empty", "redo", "fork"]
     step: int
     tool: str | None = None
     """The `read` tool whose result had changed, or the tool that is tried again."""
@@ -72,7 +80,8 @@ class OriginEntry(Value, frozen=True, gc=False, tag="origin"):
 
 class PinEntry(Value, frozen=True, gc=False, tag="pin"):
     model: str
-    reason: Literal["won", "repinned", "inherited"] = "won"
+    reason: Literal["won", "repinned", "moved", "inherited"] = "won"
+    """Only format 1 has `inherited`, with which a follow-up was held to its parent's winner."""
     via: tuple[str, ...] = ()
     """The labels of the wrappers, if any, through which the model was reached."""
 
@@ -98,6 +107,15 @@ class RepairEntry(Value, frozen=True, gc=False, tag="repair"):
 
     step: int
     text: str
+
+
+class RejectionEntry(Value, frozen=True, gc=False, tag="rejection"):
+    """The model's output was no good, so the next candidate starts afresh. This undoes the pin."""
+
+    step: int
+    """The steps up to this one, if there are any, are left out of the conversation."""
+    model: str
+    kind: Literal["invalid_output", "filtered"]
 
 
 class CallEntry(Value, frozen=True, gc=False):
@@ -152,6 +170,7 @@ Entry = (
     | AttemptEntry
     | ResponseEntry
     | RepairEntry
+    | RejectionEntry
     | IntentEntry
     | RaisedEntry
     | QuestionEntry
@@ -252,6 +271,8 @@ def columns_of(entry: Entry) -> Columns:
             return Columns(kind, step, name=model, outcome=entry.finish_reason)
         case PinEntry(model, reason):
             return Columns(kind, name=model, outcome=reason)
+        case RejectionEntry(step, model, outcome):
+            return Columns(kind, step, name=model, outcome=outcome)
         case RepairEntry() | OriginEntry():
             return Columns(kind, entry.step)
     return Columns(kind)
@@ -294,4 +315,8 @@ def digest(*values: Any) -> str:
 
 
 def prompt_key(request: RequestEntry, parents_key: str = "") -> str:
-    return digest(request.prompt.parts, request.system, parents_key)
+    return key_of_prompt(request.prompt, request.system, parents_key)
+
+
+def key_of_prompt(prompt: Message, system: str | None, parents_key: str = "") -> str:
+    return digest(prompt.parts, system, parents_key)

@@ -22,10 +22,11 @@ def test_a_dead_primary_costs_a_few_requests_and_its_skips_are_recorded():
         seen = []
         result = agent.map(numbers(300), "{n}", on_progress=seen.append)
         asked = server.request_count("primary")
+        rows_asked = len({entry.prompt for entry in server.log if entry.model == "primary"})
     assert result["text"].tolist() == [str(n) for n in range(300)]
     assert asked <= 24
     outcomes = agent.journal.attempts()["outcome"].value_counts().to_dict()
-    assert outcomes == {"ok": 300, "skipped": 300 - asked, "overloaded": asked}
+    assert outcomes == {"ok": 300, "skipped": 300 - rows_asked, "overloaded": asked}
     assert seen[-1].wins == {"openai-chat/primary": 0, "openai-chat/backup": 300}
     assert seen[-1].cooling == ("openai-chat/primary",)
 
@@ -73,8 +74,15 @@ def test_a_batch_that_has_had_answers_stops_after_two_minutes_of_failures(second
     assert (result["status"] != "pending").sum() == tried
 
 
-def test_a_primary_that_fails_now_and_then_keeps_its_share():
-    result = Agent(["sim/429:rate=0.3", "sim/ok"], journal=":memory:").map(numbers(300), "{n}", jobs=1)
+@pytest.mark.parametrize("fault", ["429:rate=0.3", "503:rate=0.2", "429:times=1", "flaky"])
+def test_a_primary_that_fails_now_and_then_keeps_its_rows(fault):
+    result = Agent([f"sim/{fault}", "sim/ok"], journal=":memory:").map(numbers(100), "{n}", jobs=16)
+    assert (result["model"] == f"sim/{fault}").sum() >= 98
+
+
+def test_without_waiting_a_primary_that_fails_now_and_then_keeps_its_share():
+    agent = Agent(["sim/429:rate=0.3", "sim/ok"], journal=":memory:")
+    result = agent.map(numbers(300), "{n}", jobs=1, on_rate_limit="fall_back")
     assert 0.2 < (result["model"] == "sim/ok").mean() < 0.4
 
 
@@ -125,8 +133,8 @@ def test_a_pinned_row_waits_out_a_hint_that_another_row_got():
     def first(request):
         if request.messages[0].text == "0":
             return call(wait_for_the_hint)
-        times["hint"] = time.monotonic()
-        return fail(429, retry_after=0.4)
+        times.setdefault("hint", time.monotonic())
+        return fail(429, retry_after=0.2)
 
     def second(request):
         times["second"] = time.monotonic()
@@ -142,4 +150,4 @@ def test_a_pinned_row_waits_out_a_hint_that_another_row_got():
 
     agent = Agent([RowZeroFirst(simulate(first, second)), simulate("ok", name="backup")], tools=[wait_for_the_hint])
     assert agent.map(numbers(2), "{n}")["model"].tolist() == ["sim/scripted", "sim/backup"]
-    assert times["second"] - times["hint"] >= 0.4
+    assert times["second"] - times["hint"] >= 0.2

@@ -12,7 +12,8 @@ FLAKY = "429:rate=0.3"
 
 def label_rows(url, journal, rows, jobs):
     models = [resolve_model(f"openai-chat/{name}", base_url=f"{url}/v1") for name in ("primary", "backup")]
-    return Agent(models, journal=journal).map(pd.DataFrame({"n": range(rows)}), "Row {n}", jobs=jobs)
+    agent = Agent(models, journal=journal, on_rate_limit="fall_back")
+    return agent.map(pd.DataFrame({"n": range(rows)}), "Row {n}", jobs=jobs)
 
 
 def weather_an_outage_and_three_kills(journal, rows, jobs):

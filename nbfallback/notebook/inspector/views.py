@@ -142,6 +142,8 @@ def _entry_in_words(entry: stored.Entry) -> str:
         case stored.ResponseEntry():
             calls = [signature(call.name, call.arguments) for call in entry.message.tool_calls[:3]]
             return f"calls {', '.join(calls)}" if calls else entry.message.text
+        case stored.RejectionEntry():
+            return f"{entry.model} was passed over: {describe(entry.kind)}"
         case stored.RepairEntry():
             return entry.text
     return _call_entry_in_words(entry)
