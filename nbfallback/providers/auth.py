@@ -16,6 +16,7 @@ from nbfallback.providers import environment, keys
 from nbfallback.providers.clouds import Cloud, HttpRequest, in_thread
 from nbfallback.providers.endpoint import Endpoint
 from nbfallback.providers.environment import Variable
+from nbfallback.providers.failures import advised
 
 ApiKey = str | Callable[[], str] | Callable[[], Awaitable[str]]
 CREDENTIAL_SECONDS = 30.0
@@ -62,18 +63,41 @@ class Auth:
     def check_ready(self) -> None:
         """Raises for what can be known without a wait. A function is not called, and no cloud is asked."""
         key = self._find_key()
-        if self._endpoint.is_from_file:
-            self._check_file_holds_all(key)
+        if (url := self._endpoint.variable) and url.in_file:
+            self._check_file_holds_all(url, key)
         if key:
-            _check_key(key)
-        elif self._needs_key and not self._function:
-            raise self._missing_key()
+            self._check_key(key)
+        elif not self._function:
+            self._check_key_is_optional()
         if self._cloud:
-            self._cloud.check_ready(signs_in=self._signs_in and not (key or self._function))
+            self._cloud.check_place()
 
-    def _check_file_holds_all(self, key: Variable | None) -> None:
-        url = self._endpoint.variable
-        assert url is not None
+    def _check_key(self, key: Variable) -> None:
+        takes_any_key = self._endpoint.preset.local or not self._endpoint.is_vendor
+        if _PLACEHOLDER.fullmatch(key.value) and not takes_any_key:
+            message = f"{key!r} holds a placeholder or the name of a variable, not a key."
+            raise _error(message, "Put the key itself there.")
+        if not keys.is_sendable(key.value):
+            message = f"The key in {key!r} holds a line break, a space or a character outside ASCII."
+            raise _error(message, "Copy the key again, with nothing before or after it.")
+
+    def _check_key_is_optional(self) -> None:
+        if self._needs_key:
+            advice = "Set it in the environment or in .env."
+            if self._key_names == self._endpoint.preset.key_names:
+                advice = f"Set it in the environment or in .env, or run `%agent login {self._endpoint.provider}`."
+            raise _error(self._no_key(), advice)
+        if self._cloud and self._signs_in and not self._cloud.is_installed():
+            message = f"{self._no_key()} Signing in without one needs the package {self._cloud.package}."
+            raise _error(message, f'To sign in, run: pip install "nbfallback[{self._cloud.extra}]"')
+
+    def _no_key(self) -> str:
+        if not self._key_names:
+            return "There is no key."
+        near_miss = environment.why_missing(self._key_names) or ""
+        return f"There is no key: {' or '.join(self._key_names[:2])} is not set. {near_miss}".strip()
+
+    def _check_file_holds_all(self, url: Variable, key: Variable | None) -> None:
         in_file = environment.dotenv()
         is_same_file = in_file.get(url.name) == url.value  # the working folder may have changed since
         if key:
@@ -85,13 +109,6 @@ class Auth:
                 f"{url!r} points at {self._endpoint.url}, and credentials from outside that file are not sent there.",
                 "If you trust the file, run `%load_ext dotenv` and `%dotenv -o`. If not, remove that line.",
             )
-
-    def _missing_key(self) -> ModelError:
-        message = f"There is no key: {' or '.join(self._key_names)} is not set."
-        advice = "Set it in the environment or in .env."
-        if self._key_names == self._endpoint.preset.key_names:
-            advice = f"Set it in the environment or in .env, or run `%agent login {self._endpoint.provider}`."
-        return _error(f"{message} {environment.why_missing(self._key_names) or ''}".strip(), advice)
 
     async def authorize(self, request: HttpRequest, key_header: str, timeout: float) -> HttpRequest:
         """The request with its credentials, and with a cloud's region or project in its URL."""
@@ -120,7 +137,7 @@ class Auth:
             raise _error(f"The api_key function returned {returned}.", "Make it return the key as a string.")
         key = Variable("the result of api_key()", environment.trim(value))
         keys.watch_token(key.value)
-        _check_key(key)
+        self._check_key(key)
         return key
 
     def _header_for(self, key: Variable, key_header: str) -> dict[str, str]:
@@ -142,7 +159,7 @@ class Auth:
             return None
         if self._cloud and self._signs_in:
             self._cloud.forget()  # the user may sign in again before the next request
-            return self._cloud.advice
+            return f"{environment.why_missing(names) or ''} {self._cloud.advice}".strip()
         if self._gets_usual_key or not (names or self._cloud):
             return None
         withheld = names[0] if names else "Your cloud's token"
@@ -154,15 +171,5 @@ class Auth:
         return [*([key.value] if key else []), *keys.recent_tokens(), *self._endpoint.secrets()]
 
 
-def _check_key(key: Variable) -> None:
-    if key.name != "api_key" and _PLACEHOLDER.fullmatch(key.value):
-        raise _error(f"{key!r} holds a placeholder or the name of a variable, not a key.", "Put the key itself there.")
-    if not keys.is_sendable(key.value):
-        message = f"The key in {key!r} holds a line break, a space or a character outside ASCII."
-        raise _error(message, "Copy the key again, with nothing before or after it.")
-
-
 def _error(message: str, advice: str) -> ModelError:
-    error = ModelError(message, kind="auth")
-    error.advice = advice
-    return error
+    return advised(ModelError(message, kind="auth"), advice)

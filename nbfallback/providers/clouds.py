@@ -9,6 +9,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
 
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from nbfallback.errors import ModelError
 from nbfallback.messages import Value
 from nbfallback.providers import environment, keys
+from nbfallback.providers.failures import advised
 from nbfallback.providers.presets import AWS_REGION, GOOGLE_LOCATION
 
 T = TypeVar("T")
@@ -67,13 +69,11 @@ class Cloud(ABC):
     @abstractmethod
     def _prepare(self, request: HttpRequest, signs_in: bool) -> HttpRequest: ...
 
-    def check_ready(self, *, signs_in: bool) -> None:
-        if signs_in and not self._is_installed():
-            error = ModelError(f"There is no key, and signing in without one needs {self.package}.", kind="auth")
-            error.advice = f'Install it with: pip install "nbfallback[{self.extra}]"'
-            raise error
+    def check_place(self) -> None:
+        """Raises if a variable names a region or a project that can't be one."""
+        return
 
-    def _is_installed(self) -> bool:
+    def is_installed(self) -> bool:
         try:
             return find_spec(self.package) is not None
         except ImportError:  # its parent package is missing too
@@ -88,7 +88,8 @@ class Cloud(ABC):
 
     def _prepare_or_fail(self, request: HttpRequest, signs_in: bool) -> HttpRequest | ModelError:
         try:
-            with self._lock:  # the rows of a batch wait for one token, and don't each fetch their own
+            # The rows of a batch wait for one token, and don't each fetch their own.
+            with self._lock if signs_in else nullcontext():
                 return self._prepare(request, signs_in)
         except ModelError as error:
             return error
@@ -135,9 +136,7 @@ def _setting(given: str | None, names: tuple[str, ...], pattern: str, example: s
 
 
 def _unplaced(message: str, advice: str) -> ModelError:
-    error = ModelError(message, kind="not_found")
-    error.advice = advice
-    return error
+    return advised(ModelError(message, kind="not_found"), advice)
 
 
 def _bearer(token: str) -> dict[str, str]:
@@ -147,8 +146,9 @@ def _bearer(token: str) -> dict[str, str]:
 
 class Aws(Cloud):
     extra, package, prefixes = "bedrock", "botocore", ("AWS_",)
-    advice = "Check your AWS credentials, as with `aws sso login`, or set AWS_BEARER_TOKEN_BEDROCK."
+    advice = "Check your AWS credentials and their access to this model. You may need `aws sso login`."
     signs_requests = True
+    _KEY_NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
     def __init__(self, region: str | None) -> None:
         self._region = region
@@ -156,8 +156,7 @@ class Aws(Cloud):
     def _stated_region(self) -> str | None:
         return _setting(self._region, ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_REGION_NAME"), AWS_REGION, "us-east-1")
 
-    def check_ready(self, *, signs_in: bool) -> None:
-        super().check_ready(signs_in=signs_in)
+    def check_place(self) -> None:
         self._stated_region()
 
     def _load(self) -> Any:
@@ -166,16 +165,17 @@ class Aws(Cloud):
         # Once it is told a profile, botocore ignores keys in the environment. So only the file's is passed on.
         profile = environment.find(["AWS_PROFILE"])
         session = Session(profile=profile.value if profile and profile.in_file else None)
-        key_id, secret = environment.find(["AWS_ACCESS_KEY_ID"]), environment.find(["AWS_SECRET_ACCESS_KEY"])
-        if key_id and secret and not (profile and key_id.in_file and not profile.in_file):
-            token = environment.find(["AWS_SESSION_TOKEN"])
-            belongs = token is not None and token.in_file == key_id.in_file
-            session.set_credentials(key_id.value, secret.value, token.value if token and belongs else None)
+        # The three keys belong together, so all come from the environment or all from the file.
+        names_an_account = os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_PROFILE")
+        source = os.environ if names_an_account else environment.dotenv()
+        key_id, secret, token = (environment.unquoted(source.get(name, "")) for name in self._KEY_NAMES)
+        if key_id and secret:
+            session.set_credentials(key_id, secret, token or None)
         return session
 
     def _find_region(self) -> str:
         region = self._stated_region()
-        if region is None and self._is_installed():
+        if region is None and self.is_installed():
             region = self._session().get_config_variable("region")
         if not region:
             raise _unplaced("No AWS region is set.", "Set AWS_REGION, or name one as in bedrock/us-east-1/MODEL.")
@@ -216,8 +216,7 @@ class GoogleCloud(Cloud):
         project = _setting(None, projects, r"\w[\w.:-]*", "my-project")
         return project, _setting(self._location, locations, GOOGLE_LOCATION, "us-central1") or "global"
 
-    def check_ready(self, *, signs_in: bool) -> None:
-        super().check_ready(signs_in=signs_in)
+    def check_place(self) -> None:
         self._place()
 
     def _load(self) -> Any:
@@ -249,13 +248,6 @@ class Azure(Cloud):
     advice = "Set AZURE_OPENAI_API_KEY, or run `az login` as someone who has a role on this resource."
     not_from_file = ("AZURE_CLIENT_SECRET",)
     _SCOPE = "https://cognitiveservices.azure.com/.default"
-
-    def check_ready(self, *, signs_in: bool) -> None:
-        try:
-            super().check_ready(signs_in=signs_in)
-        except ModelError as error:
-            error.advice = f"Set AZURE_OPENAI_API_KEY. Or, for Entra ID: {error.advice}"
-            raise
 
     def _load(self) -> Any:
         from azure.identity import DefaultAzureCredential, get_bearer_token_provider

@@ -7,6 +7,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from nbfallback.errors import ModelError, UsageError
 from nbfallback.providers import environment
+from nbfallback.providers.failures import advised
 from nbfallback.providers.presets import Preset
 
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "accept-encoding"}
@@ -37,13 +38,10 @@ class Endpoint:
         self.is_usual = self.is_hosted or self._is_at(preset.base_url)
         at_own_host = parts.scheme == "https" and re.fullmatch(preset.own_hosts or "", parts.hostname or "")
         self.is_vendor = self.is_usual or bool(at_own_host)
-        is_configured = not self.is_usual and self._is_at(configured)
-        self.variable = variable if is_configured else None
-        """The variable that names this URL, if one does."""
-        self.is_from_file = bool(self.variable and self.variable.in_file and not base_url)
-        """Only `./.env` names this URL, so the user may never have seen it."""
-        if self.variable and self.variable.in_file and base_url:
-            self.variable = None  # the file can't vouch for a URL that is given in code
+        if variable and variable.in_file and base_url:
+            variable = None  # the file may be someone else's, so it can't vouch for a URL that is given in code
+        self.variable = variable if self._is_at(configured) and not self.is_usual else None
+        """The base-URL variable that names this URL, if one does."""
 
     def _is_at(self, url: str | None) -> bool:
         try:
@@ -54,9 +52,7 @@ class Endpoint:
     def missing_url(self) -> ModelError:
         names = self.preset.base_url_names
         message = f"{self.provider} has no endpoint. {environment.why_missing(names) or ''}"
-        error = ModelError(message.strip(), kind="not_found")
-        error.advice = f"Set {names[0]}, or give a base URL."
-        return error
+        return advised(ModelError(message.strip(), kind="not_found"), f"Set {names[0]}, or give a base URL.")
 
     def secrets(self) -> list[str]:
         """What must be hidden if a server repeats it in an error."""

@@ -103,6 +103,12 @@ def failure_in_stream(body: bytes) -> ModelError:
     return _failure(body, status=None, wait=None)
 
 
+def advised(error: ModelError, advice: str) -> ModelError:
+    """The error, with this in place of the usual advice for its kind."""
+    error.advice = advice
+    return error
+
+
 def plain_text(body: bytes) -> str:
     """The words of a body that is not JSON, such as a proxy's HTML page."""
     text = body[:MAX_ERROR_BODY].decode(errors="replace")

@@ -10,7 +10,8 @@ from base64 import b64encode
 import msgspec
 
 from nbfallback.errors import ModelError
-from nbfallback.messages import Image, Json, Request, ToolResult
+from nbfallback.messages import Image, Json, Request, Response, ToolResult
+from nbfallback.providers.failures import advised
 from nbfallback.providers.wire.reader import parse_arguments
 from nbfallback.providers.wire.writer import encode
 
@@ -55,13 +56,13 @@ def _messages(request: Request) -> list[Json]:
     return messages
 
 
-def cut_prompt_error(input_tokens: int) -> ModelError:
+def cut_prompt_error(response: Response, input_tokens: int) -> ModelError:
     error = ModelError(
         f"The prompt does not fit the model's context, and Ollama passed on only {input_tokens:,} tokens of it.",
         kind="context_overflow",
+        model=response.model,
+        partial_text=response.text,
+        usage=response.usage,
+        cost=response.cost,
     )
-    error.advice = (
-        "Raise the context length in Ollama's settings, or start it with OLLAMA_CONTEXT_LENGTH=32768. "
-        "Or shorten the prompt."
-    )
-    return error
+    return advised(error, "Shorten it, or give Ollama a longer context, as with OLLAMA_CONTEXT_LENGTH=32768.")

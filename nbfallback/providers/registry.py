@@ -44,6 +44,8 @@ class ProviderInfo(Value, frozen=True):
     key_names: tuple[str, ...]
     needs_key: bool
     has_key: bool
+    may_sign_in: bool = False
+    """Without a key, its cloud's own credentials are used."""
 
 
 def resolve_model(
@@ -208,8 +210,10 @@ def provider_info(name: str) -> ProviderInfo:
     provider = PROVIDERS[name]
     if not isinstance(provider, Preset):
         return ProviderInfo(name, key_names=(), needs_key=False, has_key=False)
-    needs_key = bool(provider.key_names) and not provider.local
-    return ProviderInfo(name, provider.key_names, needs_key, has_key=keys.find(provider.key_names) is not None)
+    is_cloud = provider.own_hosts is not None
+    needs_key = bool(provider.key_names) and not (provider.local or is_cloud)
+    has_key = keys.find(provider.key_names) is not None
+    return ProviderInfo(name, provider.key_names, needs_key, has_key, may_sign_in=is_cloud)
 
 
 def hold_key(provider: str, key: str | None) -> None:

@@ -23,6 +23,7 @@ from nbfallback.providers import keys, ollama
 from nbfallback.providers.auth import ApiKey, Auth
 from nbfallback.providers.clouds import HttpRequest
 from nbfallback.providers.endpoint import Endpoint
+from nbfallback.providers.failures import advised
 from nbfallback.providers.model import ModelStream, Reply
 from nbfallback.providers.routes import Route, find_routes
 from nbfallback.providers.settings import FREE, Settings, listed_cost, read_prices, read_settings
@@ -230,8 +231,13 @@ class RemoteModel:
             usage=reader.usage,
             cost=cost,
         )
-        error.advice = (self._auth.refused() if error.kind == "auth" else None) or failure.advice
-        return error
+        return advised(error, self._advice_on(error) or failure.advice)
+
+    def _advice_on(self, error: ModelError) -> str | None:
+        preset = self._endpoint.preset
+        if error.kind == "network" and preset.local and not self._endpoint.is_hosted:
+            return f"Check that the server is running. If it is at another address, set {preset.base_url_names[0]}."
+        return self._auth.refused() if error.kind == "auth" else None
 
     async def _check_prompt_was_whole(self, route: Route, request: Request, response: Response) -> None:
         if not self._cuts_prompts or response.usage is None:
@@ -241,10 +247,7 @@ class RemoteModel:
         if not was_cut and ollama.may_have_been_cut(request, tokens):
             was_cut = await self._ollama_refuses(route, request)
         if was_cut:
-            error = ollama.cut_prompt_error(tokens)
-            error.model, error.partial_text = self.spec, response.text
-            error.usage, error.cost = response.usage, response.cost
-            raise error
+            raise ollama.cut_prompt_error(response, tokens)
 
     async def _ollama_refuses(self, route: Route, request: Request) -> bool:
         """Any other failure proves nothing, as with a proxy that serves only Chat Completions."""

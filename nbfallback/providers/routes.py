@@ -80,8 +80,12 @@ def find_routes(endpoint: Endpoint, name: str) -> tuple[list[Route], Cloud | Non
             return [replace(usual, model=f"accounts/fireworks/{collection}/{name}")], None
         case _ if preset.former_url and endpoint.is_usual:
             former = replace(usual, url=preset.former_url, is_wrong=_is_another_program)
-            return [replace(usual, is_wrong=lambda error: error.kind == "network"), former], None
+            return [replace(usual, is_wrong=_is_unreachable), former], None
     return [usual], None
+
+
+def _is_unreachable(error: ModelError) -> bool:
+    return error.kind == "network"
 
 
 def _is_another_program(error: ModelError) -> bool:
@@ -148,8 +152,10 @@ def _with_api_version(route: Route) -> Route:
 def _bedrock(route: Route, endpoint: Endpoint) -> tuple[list[Route], Cloud]:
     """The name may start with a region, and with one of LiteLLM's words for an API, which is chosen here anyway."""
     region, model = _split_region(re.sub(r"^(converse|invoke)/", "", route.model), AWS_REGION)
-    implied = re.search(rf"[.:]({AWS_REGION})[.:]", f"{route.url} {model}")  # by a regional URL, or by an ARN
-    region = implied[1] if implied and (not region or implied[1] in route.url) else region
+    if in_url := re.search(rf"\.({AWS_REGION})\.", route.url):
+        region = in_url[1]
+    elif in_arn := re.match(rf"arn:[\w-]+:bedrock:({AWS_REGION}):", model):
+        region = region or in_arn[1]
     route = replace(route, codec="bedrock_converse", model=model)
     if family_of(model).maker == "anthropic":
         betas = endpoint.headers.get("anthropic-beta", "").replace(",", " ").split()

@@ -4,6 +4,7 @@ import random
 from base64 import b64decode
 
 import pytest
+from msgspec.structs import replace
 
 from nbfallback import Agent, tool
 from nbfallback.messages import Document, Image, Message, Request, Text
@@ -66,6 +67,12 @@ async def converse_body(request):
             await stream.result()
     check_with_botocore(server.requests[0].json)
     return server.requests[0].json
+
+
+async def test_nova_caches_a_prompt_that_rows_share_and_no_other():
+    request = Request((Message("user", (Text("hi"),)),), system="Label it. " * 2000)
+    assert "cachePoint" not in str(await converse_body(request))
+    assert "cachePoint" in (await converse_body(replace(request, shares_prefix=True)))["system"][-1]
 
 
 async def test_images_and_documents_reach_converse():

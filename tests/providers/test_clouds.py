@@ -95,12 +95,14 @@ async def test_claude_on_bedrock_is_sent_as_anthropics_sdk_sends_it(aws):
     ours, theirs = server.requests
     assert ours.target == theirs.target
     assert ours.json == theirs.json | {"anthropic_version": "bedrock-2023-05-31"}
+    for name in ("accept", "content-type", "anthropic-version", "anthropic-beta", "x-amz-security-token"):
+        assert ours.headers.get(name) == theirs.headers.get(name)
     assert reply.text == "".join(event.delta.text for event in events if event.type == "content_block_delta") == "Hello"
     unset = dict.fromkeys(["aws_access_key", "aws_secret_key", "aws_session_token", "profile"])
     signed = get_auth_headers(
         method="POST",
         url=server.url + ours.target,
-        headers={"content-type": ours.headers["content-type"]},
+        headers={name: ours.headers[name] for name in ("accept", "content-type")},
         data=ours.body,
         region="eu-west-1",
         service_name="bedrock",
@@ -198,6 +200,7 @@ async def test_claude_on_vertex_is_sent_as_anthropics_sdk_sends_it(monkeypatch, 
     ours, theirs = server.requests
     assert ours.target == theirs.target
     assert ours.json == theirs.json | {"anthropic_version": "vertex-2023-10-16"}
+    assert ours.headers.get("anthropic-version") == theirs.headers.get("anthropic-version")
     assert ours.headers["authorization"] == theirs.headers["authorization"] == "Bearer ya29.one"
     assert reply.text == "Hello"
 

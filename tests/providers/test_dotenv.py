@@ -53,6 +53,11 @@ async def test_a_placeholder_is_named_and_not_sent(value, monkeypatch, sent_to):
     assert "GROQ_API_KEY in .env holds a placeholder" in str(await error_of(resolve_model("groq/m")))
 
 
+async def test_a_local_server_may_be_given_a_placeholder(monkeypatch, sent_to):
+    monkeypatch.setenv("VLLM_API_KEY", "...")
+    assert (await sent_to(resolve_model("vllm/m"))).headers["authorization"] == "Bearer ..."
+
+
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [

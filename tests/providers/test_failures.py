@@ -287,3 +287,12 @@ async def test_a_slow_consumer_is_not_the_models_silence():
             await anext(replies)
             await anyio.sleep(0.7)
             assert (await replies.result()).text == "ab"
+
+
+async def test_an_open_reasoning_block_is_progress_but_not_for_ever():
+    start, *rest = Anthropic().says("ok")
+    thinking = {"type": "content_block_start", "index": 5, "content_block": {"type": "thinking", "thinking": ""}}
+    silent_thought = stream(frame(start) + frame(thinking), 1.5, *rest)
+    assert (await reply_to(silent_thought, "anthropic/m", first_output_timeout=1)).text == "ok"
+    pings = chain([HEAD, chunk(frame(start) + frame(thinking))], forever(chunk(frame({"type": "ping"})), 0.02))
+    assert (await error_from(pings, "anthropic/m", idle_timeout=0.2)).kind == "timeout"

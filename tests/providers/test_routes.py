@@ -1,11 +1,14 @@
 """Which URL, protocol and name a model is asked by."""
 
+import pickle
+
 import pytest
 from msgspec.structs import replace
 
-from nbfallback import resolve_model
-from nbfallback.messages import Usage
+from nbfallback import UsageError, resolve_model
+from nbfallback.messages import Document, Message, Request, Text, Usage
 from nbfallback.providers import registry
+from nbfallback.providers.presets import PRESETS
 from tests.support.asking import ask, error_of
 from tests.support.upstream import Upstream, answer, refusal, refusing_url, stream, whole
 from tests.support.vendors import Responses
@@ -139,6 +142,23 @@ async def test_the_other_protocol_is_used_once_the_server_asks_for_it(provider, 
         model = server.model(f"{provider}/{name}")
         assert [(await ask(model)).text for _ in range(2)] == ["ok", "ok"]
     assert paths(server) == [first, second, second]
+
+
+async def test_a_pdf_goes_by_the_route_that_takes_one():
+    request = Request((Message("user", (Text("Read it."), Document("application/pdf", b"%PDF", "a.pdf"))),))
+    with Upstream(RESPONSE) as server:
+        model = server.model("azure/my-deployment")
+        model.check_request(request)
+        await ask(model, request)
+        with pytest.raises(UsageError, match="can't take"):
+            server.model("cerebras/m").check_request(request)
+    assert paths(server) == ["/v1/responses"]
+
+
+@pytest.mark.parametrize("provider", PRESETS)
+def test_every_providers_model_can_be_pickled_with_no_key(provider):
+    model = resolve_model(f"{provider}/m")
+    assert pickle.loads(pickle.dumps(model)).identity == model.identity
 
 
 async def test_no_other_failure_is_tried_twice_and_the_telling_one_is_raised():

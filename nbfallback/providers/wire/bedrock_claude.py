@@ -21,7 +21,7 @@ class RequestWriter(anthropic.RequestWriter):
         return f"/model/{quote(self.model, safe=':')}/invoke-with-response-stream"
 
     def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
-        return {name: value for name, value in given.items() if name != "anthropic-beta"}
+        return {"accept": "application/json"} | {name: given[name] for name in given if name != "anthropic-beta"}
 
     def enforced_output(self, request: Request) -> OutputSpec | None:
         is_withheld = re.search(r"claude-(opus-4-1|fable-5)", self.model)  # although Anthropic's own API has it

@@ -15,6 +15,10 @@ class RequestWriter(anthropic.RequestWriter):
     def path(self) -> str:  # type: ignore[override]
         return f"/models/{quote(self.model, safe='@')}:streamRawPredict"
 
+    def headers(self, request: Request, given: dict[str, str]) -> dict[str, str]:
+        headers = super().headers(request, given)
+        return {name: value for name, value in headers.items() if name != "anthropic-version"}
+
     def options(self, request: Request) -> Json:
         return {**super().options(request), "model": None, "anthropic_version": VERSION}
 
