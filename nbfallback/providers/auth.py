@@ -63,8 +63,12 @@ class Auth:
     def check_ready(self) -> None:
         """Raises for what can be known without a wait. A function is not called, and no cloud is asked."""
         key = self._find_key()
-        if (url := self._endpoint.variable) and url.in_file:
-            self._check_file_holds_all(url, key)
+        url = self._endpoint.variable
+        if url and url.in_file and not self._file_holds_all(url, key):
+            raise _error(
+                f"{url!r} points at {self._endpoint.url}, and credentials from outside that file are not sent there.",
+                "If you trust the file, run `%load_ext dotenv` and `%dotenv -o`. If not, remove that line.",
+            )
         if key:
             self._check_key(key)
         elif not self._function:
@@ -97,18 +101,15 @@ class Auth:
         near_miss = environment.why_missing(self._key_names) or ""
         return f"There is no key: {' or '.join(self._key_names[:2])} is not set. {near_miss}".strip()
 
-    def _check_file_holds_all(self, url: Variable, key: Variable | None) -> None:
+    def _file_holds_all(self, url: Variable, key: Variable | None) -> bool:
+        """Whether a request would carry no credentials but those in the file that names its URL."""
+        if self._endpoint.own_headers:
+            return False
+        if key is None:
+            return not (self._function or self._signs_in)
         in_file = environment.dotenv()
         is_same_file = in_file.get(url.name) == url.value  # the working folder may have changed since
-        if key:
-            is_allowed = is_same_file and key.value in map(in_file.get, self._key_names)
-        else:
-            is_allowed = not (self._function or self._signs_in)
-        if not is_allowed or self._endpoint.own_headers:
-            raise _error(
-                f"{url!r} points at {self._endpoint.url}, and credentials from outside that file are not sent there.",
-                "If you trust the file, run `%load_ext dotenv` and `%dotenv -o`. If not, remove that line.",
-            )
+        return is_same_file and key.value in map(in_file.get, self._key_names)
 
     async def authorize(self, request: HttpRequest, key_header: str, timeout: float) -> HttpRequest:
         """The request with its credentials, and with a cloud's region or project in its URL."""

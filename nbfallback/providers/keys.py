@@ -29,7 +29,9 @@ _SECRET_SETTING = re.compile(
     r"(^|_)(TOKEN|CREDENTIALS?|PAT|PASS|WEBHOOK|(ACCESS|PRIVATE|APP|SUBSCRIPTION)_KEY)(_|$)|_PWD$"
 )
 _MAYBE_SECRET_SETTING = re.compile(r"(^|_)(KEY|APPID)(_|$)")
-_ABOUT_A_SECRET = re.compile(r"_(NAME|PATH|FILE|DIR|TYPE|COLUMN|FIELD|HEADER|VAR|ENV)$", re.IGNORECASE)
+_ABOUT_A_SECRET = re.compile(
+    r"_(NAME|PATH|FILE|DIR|TYPE|COLUMN|FIELD|HEADER|VAR|ENV)$|^AZURE_TOKEN_CREDENTIALS$", re.IGNORECASE
+)
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/@]{1,500})@")
 _URL_SECRET = re.compile(
     r"([?&][\w-]{0,40}?(?:key|token|secret|password|appid|sig|signature)=)[^\s&#'\"]+", re.IGNORECASE

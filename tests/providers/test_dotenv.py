@@ -8,7 +8,7 @@ import pytest
 
 from nbfallback import Agent, UsageError, resolve_model, tool
 from nbfallback.providers.registry import hold_key, list_providers
-from tests.support.asking import ask, error_of
+from tests.support.asking import ask, error_of, everything_about
 from tests.support.upstream import DONE, Upstream, answer, call, finish, refusal, stream
 
 pytestmark = pytest.mark.anyio
@@ -137,6 +137,8 @@ async def test_a_url_in_the_file_never_gets_a_key_from_elsewhere(source, with_ow
         error = await error_of(resolve_model("openai/m", **given))
     assert f"OPENAI_BASE_URL in .env points at {other.url}" in error.message
     assert other.connections == 0
+    assert KEY not in everything_about(error)
+    assert REAL not in everything_about(error)
 
 
 @pytest.mark.parametrize(

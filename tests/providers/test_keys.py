@@ -4,14 +4,13 @@ import asyncio
 import os
 import pickle
 import threading
-import traceback
 from pathlib import Path
 
 import pytest
 
 from nbfallback import Agent, ModelError, UsageError, resolve_model, with_model_fallback
 from nbfallback.providers.registry import hold_key, list_providers
-from tests.support.asking import ask, error_of
+from tests.support.asking import ask, error_of, everything_about
 from tests.support.kernel import Kernel
 from tests.support.upstream import HEAD, Upstream, answer, refusal, stream, whole
 
@@ -21,13 +20,6 @@ KEY = "fake-key/12345"
 
 def echo(request):
     return f"{request.target} {request.headers}"
-
-
-def everything_about(error):
-    """With the locals of every frame of ours, as `%xmode Verbose` would show them."""
-    told = traceback.TracebackException.from_exception(error, capture_locals=True)
-    ours = [frame.locals for frame in told.stack if "tests" not in Path(frame.filename).parts]
-    return f"{''.join(traceback.format_exception(error))} {error!r} {vars(error)} {error.__context__!r} {ours}"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Short ways to call a model in a test."""
 
+import traceback
+from pathlib import Path
+
 import pytest
 
 from nbfallback import ModelError
@@ -25,6 +28,13 @@ async def error_of(model, request="hi"):
     with pytest.raises(ModelError) as caught:
         await ask(model, request)
     return caught.value
+
+
+def everything_about(error):
+    """With the locals of every frame of ours, as `%xmode Verbose` would show them."""
+    told = traceback.TracebackException.from_exception(error, capture_locals=True)
+    ours = [frame.locals for frame in told.stack if "tests" not in Path(frame.filename).parts]
+    return f"{''.join(traceback.format_exception(error))} {error!r} {vars(error)} {error.__context__!r} {ours}"
 
 
 async def reply_to(script, spec="openai-chat/m", **options):
