@@ -22,6 +22,7 @@ ApiKey = str | Callable[[], str] | Callable[[], Awaitable[str]]
 CREDENTIAL_SECONDS = 30.0
 """How long a function or a cloud may take to give credentials."""
 
+_NOT_SENT = "is not sent to another URL. Name this server's key with api_key_name (--api-key-name)."
 _PLACEHOLDER = re.compile(r"\$[A-Za-z_]\w*|\$?\{.*\}|<.*>|.*\.\.\.|(os\.)?(getenv|environ)\W.*")
 _JSON_WEB_TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]+")
 
@@ -96,10 +97,16 @@ class Auth:
             raise _error(message, f'To sign in, run: pip install "nbfallback[{self._cloud.extra}]"')
 
     def _no_key(self) -> str:
-        if not self._key_names:
-            return "There is no key."
-        near_miss = environment.why_missing(self._key_names) or ""
-        return f"There is no key: {' or '.join(self._key_names[:2])} is not set. {near_miss}".strip()
+        unset = f": {' or '.join(self._key_names[:2])} is not set" if self._key_names else ""
+        return f"There is no key{unset}. {self._why_no_key() or ''}".strip()
+
+    def _why_no_key(self) -> str | None:
+        """For a user who may think that they have given one."""
+        if self._key_names:
+            return environment.why_missing(self._key_names)
+        if withheld := keys.find(self._endpoint.preset.key_names):
+            return f"{withheld.name} {_NOT_SENT}"
+        return None
 
     def _file_holds_all(self, url: Variable, key: Variable | None) -> bool:
         """Whether a request would carry no credentials but those in the file that names its URL."""
@@ -151,7 +158,7 @@ class Auth:
 
     def refused(self) -> str | None:
         """Note that the server refused these credentials. Returns advice, if there is some that fits them."""
-        key, names = self._find_key(), self._endpoint.preset.key_names
+        key = self._find_key()
         if key and key.in_file:
             return f"Check {key!r}. A refused key does not fall back, which would hide it."
         if key and environment.dotenv().get(key.name) not in (None, "", key.value):
@@ -160,11 +167,11 @@ class Auth:
             return None
         if self._cloud and self._signs_in:
             self._cloud.forget()  # the user may sign in again before the next request
-            return f"{environment.why_missing(names) or ''} {self._cloud.advice}".strip()
+            return f"{self._why_no_key() or ''} {self._cloud.advice}".strip()
+        names = self._endpoint.preset.key_names
         if self._gets_usual_key or not (names or self._cloud):
             return None
-        withheld = names[0] if names else "Your cloud's token"
-        return f"{withheld} is not sent to another URL. Name this server's key with api_key_name (--api-key-name)."
+        return f"{names[0] if names else 'Your token'} {_NOT_SENT}"
 
     def secrets(self) -> list[str]:
         """Everything that must be hidden if a server repeats it in an error."""

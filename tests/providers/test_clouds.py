@@ -260,6 +260,13 @@ async def test_a_clouds_token_is_not_sent_to_another_url(spec, monkeypatch, sete
     assert tokens.connections == 0
 
 
+async def test_a_failed_sign_in_says_why_the_key_that_is_set_was_not_used(setenv, sent_to):
+    setenv(AZURE_OPENAI_API_KEY="k")
+    error = await error_of(resolve_model("azure/m", base_url="https://another.openai.azure.com"))
+    assert error.message.startswith("Signing in failed")
+    assert "AZURE_OPENAI_API_KEY is not sent to another URL" in error.advice
+
+
 async def test_a_credentials_file_that_dotenv_names_is_not_used(setenv, sent_to):
     Path(".env").write_text("GOOGLE_APPLICATION_CREDENTIALS=account.json\n")
     error = await error_of(resolve_model("vertex/gemini-3-flash"))
