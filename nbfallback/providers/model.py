@@ -21,6 +21,7 @@ from nbfallback.errors import ModelError, UsageError
 from nbfallback.events import ModelEvent
 from nbfallback.messages import Json, Request, Response, Usage
 from nbfallback.providers.limits import StatedLimits
+from nbfallback.providers.think_tags import with_reasoning_apart
 
 Reply = AsyncGenerator[ModelEvent | Response, None]
 """Events, then one `Response`."""
@@ -68,7 +69,7 @@ class ModelStream:
             self._outcome = error
             raise
         if isinstance(item, Response):
-            self._outcome = item
+            self._outcome = with_reasoning_apart(item)
             raise StopAsyncIteration
         return item
 

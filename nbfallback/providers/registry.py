@@ -7,11 +7,11 @@ from importlib import import_module
 from inspect import signature
 from typing import TYPE_CHECKING, Any, cast, get_args
 
-from nbfallback.errors import UsageError, require_number
+from nbfallback.errors import UsageError
 from nbfallback.messages import Json, Value
 from nbfallback.providers import environment, keys
 from nbfallback.providers.endpoint import Endpoint
-from nbfallback.providers.limits import StatedLimits
+from nbfallback.providers.limits import state_limits
 from nbfallback.providers.model import Model
 from nbfallback.providers.presets import ALIASES, MODEL_FAMILIES, PRESETS, Preset, Protocol
 from nbfallback.text import did_you_mean
@@ -87,9 +87,6 @@ def resolve_model(
     for option, seconds in timeouts.items():
         if not isinstance(seconds, int | float) or not seconds > 0:
             raise UsageError(f"{option} must be a number of seconds above zero, not {seconds!r}.")
-    limits = {option: limit for option, limit in {"rpm": rpm, "tpm": tpm}.items() if limit is not None}
-    for option, limit in limits.items():
-        require_number(option, limit, 0.01)
     options: Json = {"api_key": api_key, "api_key_name": api_key_name, "settings": settings, "prices": prices}
     model: Any
     if isinstance(provider, Preset):
@@ -98,8 +95,7 @@ def resolve_model(
         model = RemoteModel(name, Endpoint(provider_name, provider, base_url, headers), **options, **timeouts)
     else:
         model = provider(name, base_url=base_url, headers=headers, **options, **timeouts)
-    if limits:
-        model.stated_limits = StatedLimits(**limits)
+    state_limits(model, rpm, tpm)
     return cast(Model, model)
 
 

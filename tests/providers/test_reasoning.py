@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from nbfallback import Agent, ReasoningDelta, TextDelta
-from nbfallback.messages import Message, Request, ToolResult
+from nbfallback import Agent, ModelStream, ReasoningDelta, TextDelta
+from nbfallback.messages import Message, Request, Response, Text, ToolResult
 from nbfallback.providers.wire import openai_chat
 from tests.support.asking import ask, body_for, error_from, error_of, listen, reply_to, user
 from tests.support.upstream import DONE, HANG, Upstream, answer, call, delta, finish, frame, refusal, stream, text
@@ -221,3 +221,16 @@ def test_think_tags_reach_neither_a_batchs_column_nor_the_next_turn():
         assert list(agent.map(pd.DataFrame({"a": [1]}), "{a}")["text"]) == ['{"mood": "good"}']
         agent.run("And?", after=agent.run("hi"))
     assert b"bad" not in server.requests[-1].body
+
+
+def test_think_tags_are_reasoning_from_a_model_that_the_user_wrote():
+    class Thinker:
+        spec = "own/thinker"
+
+        def stream(self, request):
+            return ModelStream(self.reply())
+
+        async def reply(self):
+            yield Response(Message("assistant", (Text("<think>hm</think>Yes."),)), model=self.spec)
+
+    assert Agent(Thinker(), journal=":memory:").run("hi").text == "Yes."
