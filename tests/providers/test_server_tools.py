@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from nbfallback import Agent, tool
+from nbfallback import Agent, resolve_model, tool
 from nbfallback.messages import Citation, Request, Usage
 from nbfallback.providers.settings import listed_cost
 from nbfallback.providers.wire.turn import MAX_CONTINUATIONS
+from nbfallback.simulator import serve
 from tests.support.asking import ask, error_from, error_of, reply_to, user
 from tests.support.sdk_types import fits_anthropic, fits_gemini, fits_openai_responses
 from tests.support.upstream import DONE, Upstream, answer, delta, finish, refusal, stream, text, usage
@@ -122,6 +123,22 @@ async def test_geminis_search_is_cited_and_its_own_parts_are_sent_back():
 )
 async def test_citations_on_chat_completions(event, page):
     assert (await reply_to(stream(text("It rains."), event, event, finish(), DONE))).message.citations == (page,)
+
+
+@pytest.mark.parametrize(
+    ("provider", "search"),
+    [
+        ("anthropic", {"type": "web_search_20250305", "name": "web_search"}),
+        ("openai-responses", {"type": "web_search"}),
+        ("google", {"googleSearch": {}}),
+    ],
+)
+async def test_the_simulator_lets_a_providers_own_tool_pass(provider, search):
+    with serve() as server:
+        model = resolve_model(
+            f"{provider}/ok", base_url=f"{server.url}/v1", settings={"extra_body": {"tools": [search]}}
+        )
+        assert (await ask(model)).finish_reason == "stop"
 
 
 def test_searches_are_priced():

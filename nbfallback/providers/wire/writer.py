@@ -176,7 +176,7 @@ class Writer(ABC):
 
     def check_request(self, request: Request) -> None:
         """Refuse media in a prompt that the model can't take. Those in a tool's result are described to it instead."""
-        for part in (part for turn in request.messages for part in turn.parts):
+        for part in (part for turn in request.messages if turn.role == "user" for part in turn.parts):
             if isinstance(part, Media) and not self._takes(part):
                 if isinstance(part, Image) and self.family.image_types:
                     advice = f"Convert it to one of: {', '.join(self.family.image_types)}."

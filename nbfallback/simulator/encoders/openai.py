@@ -197,6 +197,11 @@ class _Item(Struct):
     output: str | list[Content] = ""
 
 
+class _Tool(_Function):
+    name: str = ""
+    """A provider's own tool has none, and the simulator never uses one."""
+
+
 class _TextOptions(Struct):
     format: Format = msgspec.field(default_factory=Format)
 
@@ -205,7 +210,7 @@ class _ResponsesBody(Struct):
     model: str
     input: str | list[_Item]
     instructions: str | None = None
-    tools: list[_Function] | None = None
+    tools: list[_Tool] | None = None
     text: _TextOptions | None = None
     stream: bool | None = None
     max_output_tokens: TokenLimit = None
@@ -239,7 +244,7 @@ class ResponsesEncoder(ResponseEncoder):
         request = Request(
             to_messages(_responses_parts(items)),
             "\n".join(filter(None, [sent.instructions, *system])) or None,
-            tuple(tool.spec for tool in sent.tools or ()),
+            tuple(tool.spec for tool in sent.tools or () if tool.name),
             sent.text.format.spec if sent.text else None,
         )
         return ParsedRequest(sent.model, request, bool(sent.stream), sent.max_output_tokens)
