@@ -37,6 +37,8 @@ class Family(Value, frozen=True):
 
     sampling: Literal["always", "without_reasoning", "never"] = "always"
     """When it takes `temperature` and `top_p`."""
+    temperature_alone: bool = False
+    """It takes `temperature` only up to 1, and not together with `top_p`."""
     takes_stop: bool = True
     max_output_tokens: int | None = None
 
@@ -80,6 +82,7 @@ _CLAUDE_3 = Family(
     "anthropic",
     efforts=(),
     sampling="without_reasoning",
+    temperature_alone=True,
     schema="never",
     recursive_schemas=False,
     max_schema_unions=16,

@@ -22,7 +22,9 @@ from nbfallback.messages import (
     ToolResult,
     Usage,
 )
-from nbfallback.providers.settings import THINKING_BUDGETS
+from nbfallback.providers.families import Maker
+from nbfallback.providers.presets import Dialect
+from nbfallback.providers.settings import THINKING_BUDGETS, Settings
 from nbfallback.providers.wire import schemas
 from nbfallback.providers.wire.reader import (
     BLOCK_OVERHEAD,
@@ -47,6 +49,13 @@ class RequestWriter(Writer):
     history_field = "messages"
     path = "/messages"
     roles_must_alternate = True
+
+    def __init__(self, spec: str, model: str, settings: Settings, dialect: Dialect, maker: Maker | None = None) -> None:
+        super().__init__(spec, model, settings, dialect, maker)
+        if self.family.maker is None:  # it may be Claude under a gateway's name, so it keeps to the protocol's limits
+            self.family = msgspec.structs.replace(
+                self.family, sampling="without_reasoning", temperature_alone=True, recursive_schemas=False
+            )
 
     @property
     def marks_cache(self) -> bool:

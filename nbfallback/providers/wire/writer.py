@@ -142,8 +142,8 @@ class Writer(ABC):
         when, temperature = self.family.sampling, self.settings.temperature
         if when == "never" or (when == "without_reasoning" and reasons) or "sampling" in self.refused:
             return {}
-        if self.family.maker == "anthropic" and temperature is not None:
-            return {"temperature": min(temperature, 1.0)}  # Claude takes only one of the two
+        if self.family.temperature_alone and temperature is not None:
+            return {"temperature": min(temperature, 1.0)}
         return without_nones({"temperature": temperature, "top_p": self.settings.top_p})
 
     @property
