@@ -7,14 +7,14 @@ is asked for as the one field of an object: `{"output": ...}`.
 import json
 import re
 from functools import lru_cache
-from typing import Any, NewType, get_origin
+from typing import Annotated, Any, NewType, get_args, get_origin
 
 from nbfallback.errors import UsageError
 from nbfallback.messages import Json, OutputSpec
 from nbfallback.output.replies import FIELD, is_plain, json_in, unfenced
 from nbfallback.text import clip
 from nbfallback.tools import complaints
-from nbfallback.tools.schemas import schema_of
+from nbfallback.tools.schemas import joined, schema_of, texts_in
 
 __all__ = ["FIELD", "Output", "as_output", "is_output_type", "plain_json", "unfenced"]
 
@@ -24,11 +24,14 @@ class Output:
         from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, create_model
 
         self.kind = kind
-        name = kind.__name__ if hasattr(kind, "__name__") else repr(kind)
+        named = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+        name = getattr(named, "__name__", None) or repr(named)
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
             schema = _with_object_on_top(schema_of(self._adapter))
             self.is_record = "properties" in schema
+            if self.is_record and texts_in(kind):
+                schema["description"] = joined([*texts_in(kind), schema.get("description")])
             if not self.is_record:
                 fields: Json = {FIELD: (kind, ...)}
                 name, self._adapter = FIELD, TypeAdapter(create_model(FIELD, **fields))
@@ -61,7 +64,9 @@ class Output:
 def _with_object_on_top(schema: Json) -> Json:
     """A recursive type is a reference to its own definition."""
     if "$ref" in schema:
-        schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+        definition = schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+        description = joined([schema.get("description"), definition.get("description")])
+        schema |= definition | ({"description": description} if description else {})
     return schema
 
 

@@ -25,7 +25,8 @@ from nbfallback.tools import (
     require_object_schema,
     require_valid_name,
 )
-from nbfallback.tools.schemas import normalise
+from nbfallback.tools.docstrings import read_docstring
+from nbfallback.tools.schemas import joined, normalise, schema_of, texts_in
 from nbfallback.values import describe_exception, encode_result
 
 P = ParamSpec("P")
@@ -50,8 +51,21 @@ class FunctionTool(Tool, Generic[P, R]):
             for parameter in self._parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in hidden
         ]
-        self._arguments, spec = _describe(name, inspect.getdoc(described) or "", self._offered)
-        super().__init__(spec, effect, function, approval)
+        self._require_callable(name, function)
+        docstring = read_docstring(_docstring_of(function), self._parameters)
+        self._arguments, schema = _describe(name, self._offered, docstring.parameters)
+        super().__init__(ToolSpec(name, docstring.description, schema), effect, function, approval)
+
+    def _require_callable(self, name: str, function: Callable[..., Any]) -> None:
+        variadic = [each for each in self._parameters.values() if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        if variadic and len(variadic) == len(self._parameters) and not isinstance(function, partial):
+            raise UsageError(
+                f"The tool {name} takes only *args or **kwargs, so a model can't tell what to give it. Name its "
+                "parameters, put functools.wraps in its decorator, or give tool() a schema as parameters=."
+            )
+        given = [*self._offered, *(each for key, each in self._parameters.items() if key == KEY_PARAMETER)]
+        keywords = [each.name for each in given if each.kind is not each.POSITIONAL_ONLY]
+        _require_takes(name, function, keywords, positional=len(given) - len(keywords))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function(*args, **kwargs)
@@ -158,8 +172,12 @@ def tool(
             raise UsageError("name and description go with parameters. Without it, the function's own are used.")
         return FunctionTool(fn, effect, approval)
     require_object_schema(parameters)
-    spec = ToolSpec(name or _name_of(fn), description or inspect.getdoc(fn) or "", normalise(parameters))
-    return Tool(spec, effect, fn, approval)
+    spec = ToolSpec(name or _name_of(fn), description or _docstring_of(fn), normalise(parameters))
+    made = Tool(spec, effect, fn, approval)
+    key = [KEY_PARAMETER] if made.takes_key else []
+    for keywords in (parameters.get("required", []), parameters.get("properties") or parameters.get("required", [])):
+        _require_takes(spec.name, fn, [*keywords, *key])  # the fewest arguments that fit the schema, and the most
+    return made
 
 
 class Toolbox(NamedTuple):
@@ -177,6 +195,8 @@ def make_toolbox(tools: Iterable[Tool | Callable[..., Any]]) -> Toolbox:
         declared = _without_partial(given)
         effect = declared.effect if isinstance(declared, Tool) else None
         made = given if isinstance(given, Tool) else FunctionTool(given, effect or "write")
+        if isinstance(made, FunctionTool) and next(iter(made.spec.parameters["properties"]), None) in ("self", "cls"):
+            raise UsageError(f"The tool {made.name} is a method with no object. Take it from one: obj.{made.name}.")
         if made.name in by_name:
             raise UsageError(f"Two tools are named {made.name!r}. Rename one, or list it once.")
         by_name[made.name] = made
@@ -202,6 +222,33 @@ def _name_of(function: Callable[..., Any]) -> str:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"The tool {name} is a generator, whose work would be left undone. Return a list.")
     return name
+
+
+def _docstring_of(function: Callable[..., Any]) -> str:
+    """With a partial's own, that of an object's `__call__`, and any text in the return type."""
+    inner = _without_partial(function)
+    call = type(inner).__call__
+    is_object = inspect.isfunction(call) and not isinstance(inner, type) and not hasattr(inner, "__wrapped__")
+    own = vars(function).get("__doc__") if isinstance(function, partial) else None
+    of_call = call.__doc__ if is_object else None
+    texts = [inspect.cleandoc(own or ""), inspect.getdoc(inner), inspect.cleandoc(of_call or "")]
+    returned = texts_in(getattr(call if is_object else inner, "__annotations__", {}).get("return"))
+    return well_formed(joined([*texts, *(f"It returns: {text}" for text in returned)]))
+
+
+def _require_takes(name: str, function: Callable[..., Any], keywords: list[str], positional: int = 0) -> None:
+    """A decorator's wrapper is asked as well as the function that it wraps, since both get the arguments."""
+    for follow_wrapped in (True, False):
+        try:
+            signature = inspect.signature(function, follow_wrapped=follow_wrapped)
+        except ValueError:  # It is written in C.
+            continue
+        try:
+            signature.bind(*[None] * positional, **dict.fromkeys(keywords))
+        except TypeError as error:
+            raise UsageError(
+                f"The tool {name} can't be called with what a model would give it ({', '.join(keywords)}): {error}."
+            ) from None
 
 
 def _enclosed(function: Any) -> dict[str, Any]:
@@ -261,13 +308,11 @@ def _parameters_of(function: Callable[..., Any], name: str) -> dict[str, inspect
     return {key: each.replace(annotation=types.get(key, Any)) for key, each in parameters.items()}
 
 
-def _describe(name: str, docstring: str, parameters: list[inspect.Parameter]) -> tuple[Any, ToolSpec]:
-    """A pydantic model of the arguments, whose fields are `p0`, `p1` and so on, and what the model is told."""
-    import docstring_parser
-    from pydantic import ConfigDict, Field, PydanticUserError, create_model
+def _describe(name: str, parameters: list[inspect.Parameter], descriptions: dict[str, str]) -> tuple[Any, Json]:
+    """A pydantic model of the arguments, whose fields are `p0`, `p1` and so on, and its schema."""
+    from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
     from pydantic.fields import FieldInfo
 
-    parsed = docstring_parser.parse(well_formed(docstring))
     fields: Json = {}
     for at, parameter in enumerate(parameters):
         kind: Any = parameter.annotation
@@ -278,17 +323,15 @@ def _describe(name: str, docstring: str, parameters: list[inspect.Parameter]) ->
             options["default"] = parameter.default
         elif parameter.default is not parameter.empty:
             options["default_factory"] = partial(getattr, parameter, "default")
-        for documented in parsed.params:
-            if documented.arg_name == parameter.name and documented.description:
-                options["description"] = documented.description
+        if descriptions.get(parameter.name):
+            kind = Annotated[kind, descriptions[parameter.name]]
         fields[f"p{at}"] = kind, Field(**options)
     try:
         arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        schema = normalise(arguments.model_json_schema())
+        schema = schema_of(TypeAdapter(arguments))
     except PydanticUserError:
         raise UsageError(
             f"A model can't supply the arguments of {name}({', '.join(map(str, parameters))}). Use types that JSON "
             "can hold; the function can reach a DataFrame or a connection through a variable."
         ) from None
-    description = "\n\n".join(filter(None, [parsed.short_description, parsed.long_description]))
-    return arguments, ToolSpec(name, description, schema)
+    return arguments, schema
