@@ -1,7 +1,8 @@
-"""A value that fits a JSON Schema, made from what a prompt mentions. `pattern` is ignored."""
+"""A value that fits a JSON Schema, made from what a prompt mentions."""
 
 import math
 import re
+import string
 from collections import deque
 from contextlib import suppress
 from datetime import date, timedelta
@@ -28,6 +29,10 @@ _DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b")
 _QUOTED_OR_WORD = re.compile(r"""["“`]([^"”`\n]{1,80})["”`]|(?<!\w)'([^'\n]{1,80})'|([^\W\d_][\w-]+)|[.!?\n]""")
 _PROSE_FIELDS = {"body", "comment", "content", "description", "explanation", "message", "note", "prompt", "query"}
 _PROSE_FIELDS |= {"question", "reason", "reasoning", "subject", "summary", "text", "title"}
+_INNERMOST_GROUP = re.compile(
+    r"(?<!\\)\((?:\?:|\?P<\w+>)?((?:\\.|\[(?:\\.|[^\]\\])*+\]|[^()\\\[])*+)\)([?*+]|\{\d+,?\d*\})?"
+)
+_ATOM = re.compile(r"(\[(?:\\.|[^\]\\])*+\]|\\[^bAZz]|[^\\^$])(?:([?*+]|\{\d+,?\d*\})\??)?|\\.")
 
 
 def words_in(text: str) -> list[str]:
@@ -111,10 +116,12 @@ class _ValueMaker:
         kind = declared if isinstance(declared, str) else declared[0]
         match kind.lower():
             case "object":
+                if "properties" not in schema:
+                    return self._mapping(schema, path, depth)
                 with_optional = self._optional and len(path) < _OPTIONAL_DEPTH
                 return {
                     name: self.value(field, (*path, name), depth + 1)
-                    for name, field in schema.get("properties", {}).items()
+                    for name, field in schema["properties"].items()
                     if with_optional or name in schema.get("required", ())
                 }
             case "array":
@@ -127,8 +134,19 @@ class _ValueMaker:
                 return bool(self._hints.pick(path, 2))
             case "string":
                 text = self._string(schema.get("format"), path)
-                return text.ljust(min(schema.get("minLength", 0), _MAX_VALUES), ".")[: schema.get("maxLength")]
+                text = text.ljust(min(schema.get("minLength", 0), _MAX_VALUES), ".")[: schema.get("maxLength")]
+                return _matching(schema["pattern"], schema.get("minLength", 1)) if "pattern" in schema else text
         return None
+
+    def _mapping(self, schema: Json, path: FieldPath, depth: int) -> Json:
+        """Keys that the schema leaves open are numbers, because it does not show whether they must be."""
+        values = schema.get("additionalProperties")
+        if not isinstance(values, dict) or len(path) > _OPTIONAL_DEPTH:
+            return {}
+        count = max(min(schema.get("minProperties", 0), _MAX_ITEMS), min(2, schema.get("maxProperties", 2)))
+        names = schema.get("propertyNames")
+        keys = [str(self.value(names, (*path, str(at)), depth + 1) if names else at + 1) for at in range(count)]
+        return {key: self.value(values, (*path, key), depth + 1) for key in keys}
 
     def _choice(self, values: list[Any], path: FieldPath) -> Any:
         """The value that the prompt mentions most. An instruction that lists them all favours none."""
@@ -191,6 +209,7 @@ class _ValueMaker:
             if format_name == "email" or "email" in field:
                 return "someone@example.com"
         fixed = {"time": "12:00:00", "duration": "PT1H", "uri": "https://example.com/", "ipv4": "192.0.2.1"}
+        fixed["ipv6"] = "2001:db8::1"
         if format_name in fixed:
             return fixed[format_name]
         if format_name and format_name.startswith("uuid"):
@@ -204,3 +223,25 @@ class _ValueMaker:
         if path and path[-1].isdigit() and words:
             return words[self._hints.pick(path, len(words))]
         return words[-1] if words else "example"
+
+
+def _matching(pattern: str, length: int) -> str:
+    """Text for a simple pattern: the first of any alternatives, and one fitting character for each class."""
+    for _ in range(_MAX_DEPTH):
+        pattern = _INNERMOST_GROUP.sub(lambda group: group[1].partition("|")[0] * _repeats(group[2], 1), pattern)
+        pattern = pattern[:_MAX_VALUES]
+    atoms = _ATOM.findall(pattern.partition("|")[0])
+    return "".join(_character(atom) * _repeats(quantifier, length) for atom, quantifier in atoms if atom)
+
+
+def _repeats(quantifier: str | None, open_ended: int) -> int:
+    if quantifier in ("*", "+"):
+        return min(open_ended, _MAX_ITEMS)
+    least = re.search(r"\d{1,3}", quantifier or "")
+    return int(least[0]) if least else 1
+
+
+def _character(atom: str) -> str:
+    with suppress(re.error):
+        return next((char for char in string.printable if re.fullmatch(atom, char)), atom[-1])
+    return "a"

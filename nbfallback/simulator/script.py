@@ -36,6 +36,7 @@ ReplyPart = Text | Reasoning | ToolCall
 Scripted = str | Json | ReplyPart | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None
 
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+_MEDIA_OF_A_RESULT = re.compile(r"The tool [\w-]+ returned:")
 _MAX_PARALLEL_CALLS = 4
 
 
@@ -68,11 +69,11 @@ class Conversation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.prompt = ""
-        self._since_prompt = request.messages
-        for position in reversed(range(len(request.messages))):
-            message = request.messages[position]
+        self._since_prompt = messages = _without_media_turns(request.messages)
+        for position in reversed(range(len(messages))):
+            message = messages[position]
             if message.role == "user" and not message.text.startswith(REPAIR_OPENING):
-                self.prompt, self._since_prompt = message.text, request.messages[position + 1 :]
+                self.prompt, self._since_prompt = message.text, messages[position + 1 :]
                 break
         self.step = sum(message.role == "assistant" for message in self._since_prompt)
         """How many replies the model has already given to the prompt."""
@@ -93,6 +94,17 @@ class Conversation:
             "result": results[-1].content if results else "",
             "results": ", ".join(result.content for _, result in self.answered_calls),
         }
+
+
+def _without_media_turns(messages: Sequence[Message]) -> list[Message]:
+    """Where a result can't hold an image, that follows as a user's turn, perhaps after a filler. Neither is a step."""
+    kept: list[Message] = []
+    for message in messages:
+        if not (kept and message.role == "user" and len(message.parts) > 1 and _MEDIA_OF_A_RESULT.match(message.text)):
+            kept.append(message)
+        elif kept[-1].role == "assistant":
+            kept.pop()
+    return kept
 
 
 def _results_in(messages: Sequence[Message]) -> list[ToolResult]:
@@ -217,15 +229,25 @@ def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:
     request, prompt = conversation.request, conversation.prompt
     if request.tools and not conversation.step:
         return [call for tool in _relevant_tools(request.tools, prompt) for call in _default_calls(tool, prompt)]
-    if request.output:
+    if (schema := _output_schema(request)) is not None:
         results = [result.content for _, result in conversation.answered_calls]
         hints = PromptHints("\n".join([*results, prompt]))
-        return [Text(_as_json(fake_value(request.output.schema, hints, optional=True)))]
+        return [Text(_as_json(fake_value(schema, hints, optional=True)))]
     answer = f"This is a **simulated** answer to “{_shorten(prompt, 120)}”"
     if not conversation.answered_calls:
         return [Text(f"{answer}\n\nA real model would reply here, streaming word by word in the same way.")]
     findings = "\n".join(_describe_call(call, result) for call, result in conversation.answered_calls)
     return [Text(f"{answer}\n\n{findings}")]
+
+
+def _output_schema(request: Request) -> Json | None:
+    """A server that can't enforce a schema gets it at the end of the system prompt."""
+    if request.output:
+        return request.output.schema
+    _, is_stated, stated = (request.system or "").rpartition("fit this JSON Schema:\n")
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(stated, type=Json) if is_stated else None
+    return None
 
 
 def _relevant_tools(tools: tuple[ToolSpec, ...], prompt: str) -> list[ToolSpec]:
