@@ -61,7 +61,8 @@ class _Placeholder(NamedTuple):
     lookups: tuple[tuple[bool, Any], ...] = ()
     """Whether each is an attribute, and its name or key."""
     format: str | None = None
-    fenced: bool = False
+    may_stay: bool = False
+    """It is in a code fence, where a name that is not defined is taken for code."""
     is_code: bool = False
     """A call or a slice: it is refused if it was meant as a placeholder, and is text if not."""
     remark: str = ""
@@ -178,9 +179,9 @@ class Template:
         """For a misspelling such as `{unit prise}` or `{text:s}`. JSON, such as `{text: "..."}`, is none."""
         if formatted := _WITH_UNKNOWN_FORMAT.fullmatch(inside.strip()):
             inside = formatted[1] or formatted[2]
-        self._spelling_checks += 1
-        if self._spelling_checks > MOST_SPELLING_CHECKS or re.search(r"""^\s*["']|: """, inside):
+        if re.search(r"""^\s*["']|: """, inside) or self._spelling_checks >= MOST_SPELLING_CHECKS:
             return None
+        self._spelling_checks += 1
         spellings = {name.lower(): name for name in sorted(self._columns)}
         near = get_close_matches(inside.strip().lower(), spellings, n=1, cutoff=0.8)
         return spellings[near[0]] if near else None
@@ -196,13 +197,14 @@ class Template:
     def _placeholder(self, inside: str, fenced: bool) -> _Placeholder | None:
         source = f"{{{inside}}}"
         if inside in self._columns:
-            return _Placeholder(source, inside, fenced=fenced)
+            return _Placeholder(source, inside)
         for name, _, format in (inside.partition(":"), inside.rpartition(":")):
             if name in self._columns and _FORMAT.fullmatch(format):
-                return _Placeholder(source, name, format=format, fenced=fenced)
+                return _Placeholder(source, name, format=format)
         if path := _PATH.fullmatch(inside):
             lookups = tuple(_lookup(*groups) for groups in _LOOKUP.findall(path["path"]))
-            return _Placeholder(source, path["root"], lookups, path["format"], fenced)
+            may_stay = fenced and not (self._columns and self._nearest_column(path["root"]))
+            return _Placeholder(source, path["root"], lookups, path["format"], may_stay)
         code = None if fenced else _EXPRESSION.fullmatch(inside)
         return _Placeholder(source, code[1], is_code=True) if code else None
 
@@ -249,7 +251,7 @@ def _fill(placeholder: _Placeholder, variables: Mapping[str, Any], note: Note, m
             raise UsageError(f"{source} is code, and a prompt runs none. Assign it to a variable first. {_WAYS_OUT}")
         return source
     if root not in variables:
-        if not placeholder.fenced:
+        if not placeholder.may_stay:
             hint = did_you_mean(root, (name for name in variables if isinstance(name, str) and name[:1] != "_"))
             raise UsageError(f"The prompt has {source}, but {root!r} is not defined.{hint} {_WAYS_OUT}")
         note(f"{source} in the code block was sent as typed: {root!r} is not defined.")

@@ -17,6 +17,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 def well_formed(text: str) -> str:
     """Replace stray surrogates, which neither UTF-8 nor a database can hold."""
+    text = str.__str__(text)  # A subclass, such as NumPy's, can't be stored either.
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

@@ -17,6 +17,7 @@ from nbfallback.prompts import Template, prompt_message
 from nbfallback.text import clip, did_you_mean, first_few
 from nbfallback.values.insertions import whole_table
 from nbfallback.values.tables import is_table
+from nbfallback.values.writer import why_unreadable
 
 
 class _Missing:
@@ -82,9 +83,6 @@ class Rows:
         """Whether `message` may be slow."""
         return bool(self._attached)
 
-    def prompt(self, position: int) -> str:
-        return self.prompt_and_attachments(position)[0]
-
     def message(self, position: int) -> Message:
         """It is made anew each time, so that only the files of the rows in flight are in memory."""
         return prompt_message(*self.prompt_and_attachments(position))
@@ -107,6 +105,8 @@ def _as_frame(rows: Any) -> pd.DataFrame:
                     f'Each row of a list is a dict such as {{"text": ...}}, but row {position} is a {kind}.'
                 )
         return pd.DataFrame([dict(row) for row in rows], dtype=object)
+    if reason := why_unreadable(rows):
+        raise UsageError(f"A batch can't run over this {type(rows).__name__}: {reason}.")
     if not is_table(rows):
         raise UsageError(
             f"A batch runs over a pandas, polars or pyarrow DataFrame or a list of dicts, not a {type(rows).__name__}."

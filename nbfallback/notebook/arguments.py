@@ -192,8 +192,7 @@ def find_attachments(namespace: Namespace, words: list[str]) -> list[Any]:
     attachments: list[Any] = []
     for name in names:
         is_variable = name.isidentifier() and not os.path.exists(name)
-        found = look_up(namespace, name, "file or variable", lambda value: True) if is_variable else name
-        attachments += found if isinstance(found, list | tuple) else [found]
+        attachments.append(look_up(namespace, name, "file or variable", lambda value: True) if is_variable else name)
     return attachments
 
 

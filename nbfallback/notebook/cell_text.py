@@ -27,7 +27,7 @@ def split_cell(parser: Parser, line: str, body: str) -> tuple[str, str]:
         is_continued = _without_backslash(flag_lines[-1]) != flag_lines[-1].rstrip()
         if _starts_with_flag(parser, text) or (is_continued and _LOOKS_LIKE_A_MODEL.match(text.strip())):
             flag_lines[-1:] = [_without_backslash(flag_lines[-1]), text.strip()]
-        elif as_typed(text).strip():
+        elif as_typed(text.strip()[:100]).strip():
             break
         taken += 1
     prompt = lines[taken:] if len(flag_lines) > 1 else lines

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_OPENING = re.compile(r"[{\[]")
+_BRACKET = re.compile(r"[{}\[\]()]")
 _STARTS_AS_JSON = re.compile(r"""(?:\[\s*+){0,50}+(?:\{\s*+(?:["'“}]|//|/\*|\w++\s*+:)|(?<=[\[\s])["'“\d\]-])""")
 _TOKEN = re.compile(
     r"""
@@ -26,18 +26,27 @@ _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 class Found(NamedTuple):
     start: int
+    end: int
     text: str
     """Its spelling is mended, but it may still be no valid JSON."""
 
 
 def find_json(text: str) -> Iterator[Found]:
-    """The outermost objects and arrays. Brackets that start as no JSON does, such as `[sic]`, are passed over."""
-    at = 0
-    while opening := _OPENING.search(text, at):
-        at = opening.end()
-        if _STARTS_AS_JSON.match(text, opening.start()):
-            mended, at = _read_to_closing(text, opening.start())
-            yield Found(opening.start(), mended)
+    """The outermost objects and arrays. Brackets that start as no JSON does, such as `[sic]`, are passed over.
+
+    An object inside such brackets raises a `ValueError`, since it may be only a part of the answer.
+    """
+    at = depth = 0
+    while bracket := _BRACKET.search(text, at):
+        at = bracket.end()
+        if not _STARTS_AS_JSON.match(text, bracket.start()):
+            depth = depth + 1 if bracket[0] in "{[(" else max(depth - 1, 0)
+            continue
+        mended, at = _read_to_closing(text, bracket.start())
+        if depth == 0:
+            yield Found(bracket.start(), at, mended)
+        elif ":" in mended:
+            raise ValueError("Invalid JSON: an object stands inside brackets that are not JSON")
 
 
 def _read_to_closing(text: str, start: int) -> tuple[str, int]:

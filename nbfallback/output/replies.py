@@ -6,18 +6,21 @@ A reply that has one reading is read at once, whatever stands round it. One that
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 from nbfallback.messages import Json, OutputSpec
-from nbfallback.output.loose_json import find_json, load
+from nbfallback.output.loose_json import Found, find_json, load
 
 FIELD = "output"
 """The name of the field, and of the schema, that hold a value which is no record."""
 
 _FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 _ONE_LINE_BLOCK = re.compile(r"^```\w*+[ \t\r]*+\n([^\n]*+)\n```", re.MULTILINE)
+_ENDS_APART = re.compile(r"[ \t\r]*+(?:[\n.`<]|\Z)")
+_NOT_FINITE = re.compile(r"\s*[+-]?(?:nan|inf|infinity)\s*", re.IGNORECASE)
 _THOUGHT_OPENS = re.compile(r"\s*<(?:think|thinking|thought|reasoning)>")
 _THOUGHT_CLOSES = re.compile(r"</(?:think|thinking|thought|reasoning)>")
 _ENVELOPES = ("answer", "result", "response", "output", "value", "data", "items", "properties")
@@ -50,7 +53,7 @@ def _only_json(reply: str, spec: OutputSpec) -> str:
         load(reply)
         return reply
     text = _without_thought(reply)
-    found = [each.text for each in find_json(text) if _may_be_the_answer(text, each.start, each.text, spec)]
+    found = [each.text for each in find_json(text) if _may_be_the_answer(text, each, spec)]
     # A broken one raises here even if another is sound, since the broken one may be the real answer.
     values = {each: load(each) for each in found}
     answers = {
@@ -70,17 +73,20 @@ def _without_thought(reply: str) -> str:
     closing = _THOUGHT_CLOSES.search(reply)
     if _THOUGHT_OPENS.match(reply):
         return reply[closing.end() :] if closing else ""
-    is_on_its_own_line = closing is not None and reply[closing.end() :].startswith(("\n", "\r\n"))
-    return reply[closing.end() :] if closing and is_on_its_own_line else reply
+    if closing is None or reply.lstrip().startswith(("{", "[", "```")):
+        return reply
+    rest = reply[closing.end() :]
+    return rest if rest.startswith(("\n", "\r\n")) else reply
 
 
-def _may_be_the_answer(text: str, start: int, found: str, spec: OutputSpec) -> bool:
+def _may_be_the_answer(text: str, found: Found, spec: OutputSpec) -> bool:
     """Inside a sentence, `[1]` is a citation and `{}` is a remark."""
-    if "{" in found and found != "{ }":
+    is_empty_object = found.text == "{ }"
+    if "{" in found.text and not is_empty_object:
         return True
-    before = text[max(start - 100, 0) : start].rstrip(" \t")
-    stands_apart = not before or before.endswith(("\n", ":", "`", "```json", ">"))
-    return stands_apart and (found == "{ }" or is_plain(spec))
+    before = text[max(found.start - 100, 0) : found.start].rstrip(" \t\ufeff")
+    starts_apart = not before or before.endswith(("\n", ":", "`", "```json", ">"))
+    return starts_apart and _ENDS_APART.match(text, found.end) is not None and (is_empty_object or is_plain(spec))
 
 
 def _bare_value(text: str, spec: OutputSpec) -> str | None:
@@ -135,13 +141,16 @@ def _respelt(value: Any, schema: Any, root: Json) -> Any:
     branches = [each for each in _branches(schema, root) if each.get("type") != "null"]
     if isinstance(value, str) and branches and all("enum" in each for each in branches):
         return _same_but_for_case(value, [choice for each in branches for choice in each["enum"]])
+    # pydantic would read true as 1, and "NaN" as a float.
+    is_no_number = isinstance(value, bool) or (isinstance(value, str) and _NOT_FINITE.fullmatch(value))
+    if is_no_number and branches and all(each.get("type") in ("number", "integer") for each in branches):
+        raise ValueError(f"a number is wanted where it has {json.dumps(value)}")
     if len(branches) != 1:
         return value
     if isinstance(value, list):
         return [_respelt(item, branches[0].get("items"), root) for item in value]
     if isinstance(value, dict) and (fields := branches[0].get("properties")):
-        missing = [name for name in fields if name not in value]
-        renamed = {key if key in fields else _same_but_for_case(key, missing): item for key, item in value.items()}
+        renamed = {_same_but_for_case(key, fields): item for key, item in value.items()}
         if len(renamed) < len(value):
             raise ValueError("a field is given twice, in two spellings")
         _refuse_lost_fields(renamed, branches[0])
@@ -172,7 +181,7 @@ def _branches(schema: Any, root: Json) -> list[Json]:
     return [branch for choice in choices for branch in _branches(choice, root)] if choices else [schema]
 
 
-def _same_but_for_case(word: str, choices: list[Any]) -> str:
+def _same_but_for_case(word: str, choices: Collection[Any]) -> str:
     if word in choices:
         return word
     alike = {choice for choice in choices if isinstance(choice, str) and _folded(choice) == _folded(word)}

@@ -8,9 +8,9 @@
 Python prints it and may be refused (`insertions`), and a result is written as JSON and never fails (`results`).
 """
 
-from nbfallback.values.insertions import Answer, as_text
+from nbfallback.values.insertions import as_text
 from nbfallback.values.results import describe_exception, encode_result, result_content
-from nbfallback.values.writer import LONGEST_RESULT, Content, is_cut, is_partial, unshown_in
+from nbfallback.values.writer import LONGEST_RESULT, Answer, Content, is_cut, is_partial, unshown_in
 
 __all__ = [
     "LONGEST_RESULT",

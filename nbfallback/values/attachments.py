@@ -8,11 +8,12 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
-from nbfallback.errors import UsageError
+from nbfallback.errors import NbfallbackError, UsageError
 from nbfallback.messages import Media, Text
 from nbfallback.text import clip, nearest_file, odd_characters, well_formed
 from nbfallback.values.insertions import as_text
 from nbfallback.values.media import as_media, media_from_bytes
+from nbfallback.values.results import describe_exception
 from nbfallback.values.tables import is_table
 from nbfallback.values.writer import LARGEST_MEDIA
 
@@ -25,7 +26,13 @@ def attachment_parts(attach: Any) -> list[Text | Media]:
     parts: list[Text | Media] = []
     size = 0
     for source in _sources(attach):
-        for part in _convert(source, parts):
+        try:
+            converted = _convert(source, parts)
+        except NbfallbackError:
+            raise
+        except Exception as error:  # such as an image that turns out to be cut short
+            raise UsageError(f"This {type(source).__name__} can't be attached: {describe_exception(error)}") from None
+        for part in converted:
             size += len(part.text if isinstance(part, Text) else part.data)
             if size > LARGEST_MEDIA:
                 raise UsageError(f"Together the attachments are over {_LIMIT}. Attach fewer, or smaller ones.")
@@ -66,7 +73,8 @@ def _from_file(source: "str | os.PathLike[str]") -> Text | Media:
     path = Path(os.path.expanduser(source))
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_MEDIA + 1)
+            size = os.fstat(file.fileno()).st_size or LARGEST_MEDIA  # A pipe has none.
+            data = file.read(min(size, LARGEST_MEDIA) + 1)
     except OSError as error:
         raise UsageError(f"{clip(str(source), 300)} can't be attached: {error.strerror}.{_advice(source)}") from None
     except ValueError as error:
@@ -79,7 +87,8 @@ def _from_file(source: "str | os.PathLike[str]") -> Text | Media:
         raise UsageError(f"{path} is not the {path.suffix} file that its name says. It may be a failed download.")
     text = decoded(data)
     if text is None:
-        raise UsageError(f"{path} is not {_KINDS}. Save it as one of these.")
+        cause = "it holds NUL bytes, as binary files do" if 0 in data else "it may be in an older encoding"
+        raise UsageError(f"{path} is not {_KINDS}: {cause}. Save it as one of these.")
     return Text(f"\n\n<file name={path.name!r}>\n{text.rstrip()}\n</file>")
 
 

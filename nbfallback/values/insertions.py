@@ -1,7 +1,7 @@
 """A value in a prompt: much as Python prints it, but with nothing left out unsaid."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 from nbfallback.errors import UsageError
@@ -9,7 +9,7 @@ from nbfallback.messages import LONGEST_PROMPT, Media
 from nbfallback.text import clip
 from nbfallback.values.media import is_instance
 from nbfallback.values.tables import Table, as_table, is_table
-from nbfallback.values.writer import SAMPLE, Writer, has_no_text, unshown_in, why_unreadable
+from nbfallback.values.writer import SAMPLE, Answer, Writer, has_no_text, unshown_in, why_unreadable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,19 +21,6 @@ MOST_ITEMS = 1_000_000
 DEEPEST_INSERTION = 50
 
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
-_SCALARS = {int, float, bool, type(None)}
-
-
-class Answer(ABC):
-    """A value that goes into a prompt as its text. A run is one."""
-
-    @property
-    @abstractmethod
-    def text(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def stale(self) -> bool: ...
 
 
 def as_text(value: Any, source: str, note: Callable[[str], None], media: list[Media]) -> str:
@@ -84,7 +71,7 @@ class _PromptWriter(Writer):
                 items.sort()  # A set's order changes with the process.
             comma = "," if isinstance(value, tuple) and len(items) == 1 else ""
             return f"{brackets[0]}{', '.join(items)}{comma}{brackets[1]}"
-        text = str(value) if type(value) in _SCALARS else self._single(value)
+        text = str(value) if isinstance(value, int | float | Number) else self._single(value)
         self._size += len(text)
         return text
 

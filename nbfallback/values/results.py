@@ -48,7 +48,9 @@ def result_content(value: object) -> Content:
 
 
 def encode_result(value: object) -> str:
-    return result_content(value).text
+    """For where only text can be kept, such as a result that the user supplies."""
+    text, media = result_content(value)
+    return f"{text}\n{unshown(value, 'only its text can be given here')}" if media else text
 
 
 def describe_exception(error: BaseException) -> str:
@@ -148,7 +150,7 @@ class _JsonWriter(Writer):
             return self._open(fields)
         if isinstance(value, Collection | Iterator):
             return [self.simplify(item) for item in self._affordable(value)]
-        if str(value) == object.__repr__(value):
+        if ADDRESS.sub("", str(value)) == ADDRESS.sub("", object.__repr__(value)):
             # Its default text shows nothing of its data, so a change would go unseen.
             public = {name: item for name, item in getattr(value, "__dict__", {}).items() if name[:1] != "_"}
             return self._open(public) if public else unshown(value, "it has no text")

@@ -9,7 +9,7 @@ from nbfallback.values.media import is_instance
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-_LIBRARIES = {"polars", "pyarrow", "narwhals", "dask", "duckdb", "ibis", "modin", "cudf", "pyspark"}
+_LIBRARIES = {"polars", "pyarrow", "narwhals", "duckdb", "ibis", "modin", "cudf", "pyspark"}
 
 
 class Table:
@@ -104,8 +104,6 @@ def _as_a_frame(value: Any) -> Any:
         import pyarrow  # type: ignore[import-untyped]
 
         return pyarrow.table({"0": value} if isinstance(value, pyarrow.Array) else value)
-    if is_instance(value, "dask.dataframe", "Series"):
-        return value.to_frame()
     return value
 
 

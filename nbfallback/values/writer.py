@@ -34,6 +34,18 @@ _PLAIN = {str, int, float, bool, NoneType}
 _CHART_LIBRARIES = ("plotly.graph_objs._figure", "altair.", "bokeh.", "holoviews.")
 
 
+class Answer(ABC):
+    """A value that goes into a prompt as its text. A run is one."""
+
+    @property
+    @abstractmethod
+    def text(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def stale(self) -> bool: ...
+
+
 class Content(NamedTuple):
     text: str
     media: tuple[Media, ...] = ()
@@ -64,13 +76,13 @@ def why_unreadable(value: Any) -> str | None:
     if str(type(value).__module__).startswith(_CHART_LIBRARIES):
         return "a browser draws it, so export it as PNG"
     if hasattr(type(value), "__dask_graph__"):
-        return "it is lazy, so compute it first"
+        return "it is lazy, so call its compute() first"
     return None
 
 
 def has_no_text(value: Any) -> bool:
     """Whether it prints as no more than its type and its address."""
-    return inspect.isroutine(value) or bool(re.fullmatch(r"<.* at 0x[0-9a-fA-F]+>+", str(value)))
+    return inspect.isroutine(value) or bool(re.fullmatch(r"<.* at 0x[0-9a-fA-F]+>+|<[\w.]+ object>", str(value)))
 
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
@@ -170,7 +182,7 @@ def _prints_badly(value: Any) -> bool:
         return False
     if isinstance(value, set | frozenset):
         return not all(isinstance(item, Number) for item in value)
-    if is_table(value) or why_unreadable(value) or as_media(value):
+    if isinstance(value, Answer) or is_table(value) or why_unreadable(value) or as_media(value):
         return True
     if hasattr(type(value), "__array__"):
         return "..." in repr(value)

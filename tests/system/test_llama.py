@@ -1,10 +1,11 @@
 """llama.cpp's server, with a real model, on each of the three protocols that it serves."""
 
 import json
+from typing import Literal
 
 import pytest
 
-from nbfallback import TextDelta, ToolCallDelta, resolve_model
+from nbfallback import Agent, TextDelta, ToolCallDelta, resolve_model
 from nbfallback.messages import Message, OutputSpec, Request, Text, ToolCall, ToolResult, ToolSpec
 from tests.support.asking import ask, error_of, listen, user
 from tests.support.kernel import Kernel
@@ -67,6 +68,14 @@ async def test_a_streamed_tool_call_goes_round_and_is_handed_to_another_protocol
 async def test_a_schema_is_enforced(url):
     reply = await ask(smol("llamacpp", url), Request((user(QUESTION),), output=OutputSpec("City", CITY)))
     assert json.loads(reply.text)["city"] in ("Rome", "Paris")
+
+
+def test_it_answers_a_literal_through_map(url):
+    agent = Agent(smol("llamacpp", url), output=Literal["Paris", "Rome", "Berlin"])
+    rows = [{"country": country} for country in ("France", "Italy", "Germany")]
+    table = agent.map(rows, "What is the capital of {country}?", jobs=1)
+    assert list(table.output) == ["Paris", "Rome", "Berlin"]
+    assert list(agent.journal.runs().steps) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
