@@ -55,9 +55,8 @@ class _Frame:
         else:
             self.root.remove_class("nbf-covers")
 
-    def capture_error(self, request: dict[str, Any]) -> Widget:
-        """An `Output` widget, which takes in all that the cell shows until its `msg_id` is emptied."""
-        self._errors.children = [make("Output", msg_id=request["header"]["msg_id"])]
+    def add_error_output(self) -> Widget:
+        self._errors.children = [make("Output")]
         return self._errors.children[0]
 
     def drop_error(self) -> None:
@@ -130,7 +129,8 @@ class CellOutput:
         if not (self._frame and self._is_in_use and self.cell_id and is_whole_cell):
             return
         shell: Any = get_ipython()
-        output = self._frame.capture_error(self.request)
+        output = self._frame.add_error_output()
+        output.msg_id = self.request["header"]["msg_id"]  # It now takes in whatever the cell shows.
 
         def release() -> None:
             shell.events.unregister("post_execute", release)

@@ -282,6 +282,8 @@ class RunDisplay:
                 self._draw(run)
 
     def _draw(self, run: RunView) -> None:
+        if self._drawn and self._drawn[0] != revision(run):
+            self.output.drop_error()
         self._drawn = revision(run), self._variable_of(run)
         old_buttons, bundle = self._buttons, self._card(run)
         self._choose_buttons(run)

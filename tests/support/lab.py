@@ -19,11 +19,12 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 60_000
+PATIENCE = 15_000
 FRONT_ENDS = [("lab", False), ("lab", True), ("notebook", False), ("notebook", True)]
 """Each front end, and whether it sends a widget's messages to a subshell."""
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "docmanager-extension/plugin": {"autosave": False},
     "apputils-extension/themes": {"adaptive-theme": True},
 }
 
@@ -145,6 +146,13 @@ class Lab:
     def restart(self):
         self.page.evaluate("panel.sessionContext.restartKernel().then(() => null)")
 
+    def until(self, condition):
+        """Wait for something outside the page, which goes on meanwhile."""
+        deadline = time.monotonic() + PATIENCE / 1000
+        while not condition():
+            assert time.monotonic() < deadline, "It did not get there in time."
+            self.page.wait_for_timeout(20)
+
     @staticmethod
     def button(within, name):
         return within.get_by_role("button", name=name, exact=True)
@@ -158,6 +166,9 @@ class Lab:
 
     def output(self, index):
         return self.cell(index).locator(".jp-Cell-outputArea")
+
+    def type(self, index, source):
+        self.page.evaluate("([at, text]) => panel.model.cells.get(at).sharedModel.setSource(text)", [index, source])
 
     def start(self, index):
         """Run a cell without waiting for it. Returns a locator for its output."""
