@@ -7,7 +7,7 @@ import pytest
 
 from nbfallback import Journal
 from nbfallback.simulator import call, serve, simulate
-from tests.support.kernel import WIDGET, Kernel
+from tests.support.kernel import CLICK, WIDGET, Kernel
 from tests.support.upstream import HANG, Upstream, answer, refusal, stream, text
 
 TOOLS = """
@@ -147,7 +147,7 @@ def test_buttons_carry_a_run_on_in_place(kernel):
     assert len(kernel.find(description="Approve")) == 2
     first = kernel.find(description="Approve")[0]
     kernel.click("Approve")
-    kernel.finish(kernel.send(first, {"method": "custom", "content": {"event": "click"}}))  # a double click
+    kernel.finish(kernel.send(first, CLICK))  # a double click
     assert effects() == []
     assert len(kernel.find(description="Approve")) == 1
     kernel.click("Deny")

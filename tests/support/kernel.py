@@ -13,6 +13,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+CLICK = {"method": "custom", "content": {"event": "click"}}
 
 
 @dataclass
@@ -89,10 +90,11 @@ class Kernel:
     def interrupt(self):
         self.manager.interrupt_kernel()
 
-    def start(self, code, interactive=True, cell_id=None):
+    def start(self, code, interactive=True, cell_id=None, deleted=()):
         """Send a cell and return at once. nbclient and nbval are not `interactive`, and only JupyterLab gives an id."""
         content = {"code": code, "silent": False, "allow_stdin": interactive, "stop_on_error": False}
-        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
+        metadata = {"cellId": cell_id, "deletedCells": list(deleted)} if cell_id else {}
+        message = self.client.session.msg("execute_request", content, metadata=metadata)
         self.client.shell_channel.send(message)
         return self._track(message["header"]["msg_id"])
 
@@ -133,9 +135,7 @@ class Kernel:
 
     def click(self, description):
         self.until(lambda: self.find(description=description))
-        return self.finish(
-            self.send(self.find(description=description)[0], {"method": "custom", "content": {"event": "click"}})
-        )
+        return self.finish(self.send(self.find(description=description)[0], CLICK))
 
     def set(self, widget, **state):
         return self.finish(self.send(widget, {"method": "update", "state": state, "buffer_paths": []}))

@@ -139,7 +139,7 @@ class User:
         expect(visible).to_contain_text(re.compile(rf"^\W*{status}"))
         expect(visible).to_contain_text(f"run {run.id}")
         expect(self.page.button(card, "Deny")).to_have_count(len(run.pending))
-        expect(self.page.button(card, "Continue")).to_have_count(status in ("Approved", "Ready"))
+        expect(self.page.button(card, "Continue")).to_have_count(1 if status in ("Approved", "Ready") else 0)
 
 
 @pytest.mark.timeout(1800)
