@@ -43,7 +43,7 @@ class _Frame:
             return
         if change.new > change.old:
             self._times_shown += 1
-            self.is_on_a_new_page |= self._times_shown > 1 or _page_of(widgets.current_request()) != self._page
+            self.is_on_a_new_page |= self._times_shown > 1 or page_of(widgets.current_request()) != self._page
         self._on_views_changed()
 
     def draw(self, static_html: str, content: Widget, is_live_view: bool) -> None:
@@ -65,7 +65,7 @@ class _Frame:
             close(output)
 
 
-def _page_of(request: dict[str, Any]) -> str:
+def page_of(request: dict[str, Any]) -> str:
     return str(request.get("header", {}).get("session", ""))
 
 
@@ -159,7 +159,7 @@ class CellOutput:
     def _show_frame(self) -> None:
         if self._frame and not (self._is_in_use or self._frame.is_on_a_new_page):
             self.discard()  # Shown a second time, it would take itself to be on a new page.
-        self._frame = self._frame or _Frame(_page_of(self.request), self._on_views_changed)
+        self._frame = self._frame or _Frame(page_of(self.request), self._on_views_changed)
         self._draw_frame()
         if not self._is_in_use:
             self._is_in_use = True

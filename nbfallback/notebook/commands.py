@@ -3,6 +3,8 @@
 import getpass
 import inspect
 import re
+import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ from IPython.core.error import StdinNotImplementedError
 
 from nbfallback import flags
 from nbfallback.agent import Agent
-from nbfallback.errors import JournalError, UsageError
+from nbfallback.errors import JournalError, NbfallbackWarning, UsageError
 from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.messages import Media
 from nbfallback.notebook import arguments
@@ -107,32 +109,41 @@ def _ask_once(
 
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
     from nbfallback.batch.rows import Rows
-    from nbfallback.notebook.progress import show_batch
+    from nbfallback.notebook.progress import estimate_rows, show_batch
 
     namespace = settings.namespace
     frame = arguments.look_up(namespace, options.each, "DataFrame", arguments.holds_rows)
     attach = split_commas(options.attach)
     template = body + _format_instruction(options)
+    request: dict[str, Any] = {"attach": attach, "sample": options.sample, "variables": namespace}
     if options.dry_run:
         rows = Rows(frame, template, namespace, attach)
         if len(rows) == 0:
             raise UsageError(f"{options.each} has no row to show the prompt of.")
-        notes = [*rows.notes, f"This is the first of {plural(len(rows), 'row')}."]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NbfallbackWarning)  # they are the notes of `rows`, which the card shows
+            estimate = agent.estimate(frame, template, **request)
+        notes = [*rows.notes, f"This is the first of {plural(len(rows), 'row')}.", estimate.attrs["assumption"]]
         prompt, attachments = rows.prompt_and_attachments(0)
-        _show_request(agent, prompt, notes, attach=attachments)
+        _show_request(agent, prompt, notes, attach=attachments, estimate=estimate_rows(estimate))
         return
-    jobs = 8 if options.jobs is None else options.jobs
-    batch = partial(agent.map, frame, template, attach=attach, jobs=jobs, sample=options.sample, variables=namespace)
-    show_batch(batch, variable.set)
+    show_batch(partial(agent.map, frame, template, **request, **flags.values_given(options, flags.BATCH)), variable.set)
 
 
-def _show_request(agent: Agent, prompt: str, notes: list[str], after: Run | None = None, attach: Any = ()) -> None:
+def _show_request(
+    agent: Agent,
+    prompt: str,
+    notes: list[str],
+    after: Run | None = None,
+    attach: Any = (),
+    estimate: Sequence[Sequence[str]] = (),
+) -> None:
     models: list[str] = []
     if agent.model:
         models += agent.model.labels
     elif after and after.model:
         models.append(after.model)
-    Slot(dry_run(agent.preview(prompt, after=after, attach=attach), models, notes))
+    Slot(dry_run(agent.preview(prompt, after=after, attach=attach), models, notes, estimate))
 
 
 def run_command(settings: Settings, line: str) -> Any:
@@ -175,7 +186,8 @@ def _models(words: list[str]) -> Any:
     rows = {}
     for provider in registry.list_providers():
         if provider.name in wanted or not wanted:
-            without_key = "✕ missing" if provider.needs_key else "not needed"
+            if_optional = "cloud sign-in" if provider.may_sign_in else "not needed"
+            without_key = "✕ missing" if provider.needs_key else if_optional
             key = "✓ set" if provider.has_key else without_key
             rows[provider.name] = {"key": key, "key_variable": " or ".join(provider.key_names)}
     return DataFrame.from_dict(rows, orient="index").rename_axis("provider")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from math import isnan
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from nbfallback.batch.progress import BatchProgress
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 FRAME_SECONDS = 0.09
 FIRST_FRAME_SECONDS = 0.15
 """A batch that ends sooner, as most replays do, gets no widget."""
+WAIT_LINGERS_SECONDS = 1.0
 SHOWN_ROWS = 5
 SHOWN_COLUMNS = 8
 SHOWN_ERRORS = 3
@@ -32,6 +34,9 @@ _QUOTED = re.compile(r"""(?<!\w)('[^'\n]*'|"[^"\n]*")""")
 
 class ProgressWidget:
     """A batch's progress, shown until the block ends: `with ProgressWidget() as w: agent.map(..., on_progress=w)`."""
+
+    shows_notes = True
+    """So `map` need not give them as warnings."""
 
     def __init__(self) -> None:
         self.latest: BatchProgress | None = None
@@ -55,11 +60,20 @@ class ProgressWidget:
 class _LiveBatch:
     def __init__(self, source: ProgressWidget) -> None:
         self._source = source
+        self._waits: tuple[str, ...] = ()
+        self._waits_seen_at = 0.0
         self.root = html()
 
     def draw(self) -> None:
-        if progress := self._source.latest:
-            self.root.value = macros(CELL).batch_card(_running_view(progress))
+        progress = self._source.latest
+        if progress is None:
+            return
+        # Short waits follow one another closely, and the card would jump with each.
+        if progress.waiting:
+            self._waits, self._waits_seen_at = progress.waiting, time.monotonic()
+        elif time.monotonic() > self._waits_seen_at + WAIT_LINGERS_SECONDS:
+            self._waits = ()
+        self.root.value = macros(CELL).batch_card(_running_view(progress, self._waits))
 
     def summary(self) -> Bundle:
         progress = self._source.latest
@@ -140,14 +154,24 @@ def batch_card(progress: BatchProgress, result: "DataFrame", error: BaseExceptio
     return {"text/plain": "\n".join(lines), "text/html": str(macros(CELL).batch_card(view))}
 
 
-def _running_view(progress: BatchProgress) -> BatchView:
+def estimate_rows(estimate: "DataFrame") -> list[list[str]]:
+    """The table of `Agent.estimate` in words, with the titles first."""
+    rows = [["If all is answered by", "Rows to ask", "Tokens in", "Tokens out", "Cost"]]
+    for row in estimate.to_dict("records"):
+        counts = [f"{row[column]:,.0f}" for column in ("rows", "input_tokens", "output_tokens")]
+        cost = "unknown" if row["cost"] is None or isnan(row["cost"]) else money(row["cost"])
+        rows.append([model_name(row["model"]), *counts, cost])
+    return rows
+
+
+def _running_view(progress: BatchProgress, waits: Sequence[str]) -> BatchView:
     status, notes = STATUSES["running"], []
     if progress.stopping:
         status = Mark("■", "Stopping", AMBER)
         notes.append(Note("Saving the calls in flight. Interrupt again to cancel them.", AMBER))
     if progress.busy:
         notes.append(Note(f"Waiting for another worker, which has {plural(progress.busy, 'row')}."))
-    notes += [Note(excerpt(sentence, 500), AMBER) for sentence in progress.waiting]
+    notes += [Note(excerpt(sentence, 500), AMBER) for sentence in (*progress.notes, *waits)]
     pace = ["starting"]
     if progress.rate and progress.seconds_left is not None:
         rate = f"{progress.rate:,.1f} rows/s" if progress.rate >= 1 else f"{progress.rate * 60:.1f} rows/min"
@@ -227,7 +251,7 @@ def _ended_notes(progress: BatchProgress, result: "DataFrame", error: BaseExcept
     if progress.failed or progress.paused or progress.left:
         advice = "" if isinstance(error, Exception) else " Run it again to go on with the others."
         yield Note(f"{as_of(time.time())} Finished rows are saved.{advice}", GREY)
-    yield from (Note(excerpt(note, 1000)) for note in progress.notes)
+    yield from (Note(excerpt(note, 1000), AMBER) for note in progress.notes)
 
 
 def _commonest_errors(result: "DataFrame", status: str, *, verb: str, colour: str) -> Iterator[Note]:

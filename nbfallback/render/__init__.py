@@ -54,13 +54,18 @@ def notice(mark: Mark, text: str) -> Bundle:
     return {"text/plain": f"{mark.symbol} {mark.label}. {text}", "text/html": str(macros(CARD).notice(mark, text))}
 
 
-def dry_run(request: Request, models: Sequence[str], notes: Sequence[str]) -> Bundle:
-    """A request that was not sent."""
+def dry_run(
+    request: Request, models: Sequence[str], notes: Sequence[str], estimate: Sequence[Sequence[str]] = ()
+) -> Bundle:
+    """A request that was not sent. `estimate` is a table of what its batch would cost, with the titles first."""
     view = request_view(request, models, notes)
     blocks = [f"{view.status.symbol} {view.status.label} {view.byline}"]
     blocks += [f"{title}:\n{excerpt(text, LONGEST_TEXT)}" for title, text in (*view.transcript, *view.schemas)]
+    if estimate:
+        widths = [max(map(len, column)) for column in zip(*estimate, strict=True)]
+        blocks.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in estimate))
     blocks += [*view.notes, view.summary]
-    return {"text/plain": "\n\n".join(blocks), "text/html": str(macros(CELL).dry_run(view))}
+    return {"text/plain": "\n\n".join(blocks), "text/html": str(macros(CELL).dry_run(view, estimate))}
 
 
 def as_text(card: CardView) -> str:

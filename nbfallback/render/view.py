@@ -239,14 +239,15 @@ def _badges(run: RunView) -> tuple[Mark, ...]:
     first_attempts = state.steps[0].attempts if state.steps else []
     is_on_a_later_candidate = run.model not in (None, state.request.candidates[0].label)
     tried_another = any(attempt.model != run.model for attempt in first_attempts)
+    was_moved = state.pin is not None and state.pin.reason == "moved"
     tried_only_simulators = bool(first_attempts) and all(attempt.simulated for attempt in first_attempts)
     origin = state.origin.reason if state.origin else None
     applies = {
-        Mark("↪", "Fallback", AMBER): is_on_a_later_candidate and tried_another,
+        Mark("↪", "Fallback", AMBER): was_moved or (is_on_a_later_candidate and tried_another),
         REPLAYED: run.replayed,
         Mark("↳", "Branched", BLUE): origin == "branch",
         Mark("↳", "Forked", BLUE): origin == "fork",
-        Mark("↳", "Tried again", BLUE): origin == "retry",
+        Mark("↳", "Tried again", BLUE): origin in ("retry", "empty", "redo"),
         Mark("!", "Stale", RED): run.stale,
         Mark("✕", "Write failed", RED): bool(run.failed_calls),
         Mark("!", "Partial data", AMBER): run.is_partial,
@@ -357,14 +358,6 @@ def _history_notes(run: RunView) -> Iterator[Note]:
     writes = [call for call in state.calls if call.wrote]
     if run.replayed and writes:
         yield Note(f"A receipt from {date(state.records[-1].at)}. Not repeated: {describe_calls(writes)}.")
-    if state.origin:
-        source = f"run {state.header.origin} at step {state.origin.step}"
-        if state.origin.reason == "branch":
-            yield Note(f"{state.origin.tool} gave a new result, so it branched from {source}.")
-        elif state.origin.reason == "retry":
-            yield Note(f"{state.origin.tool} had failed in {source}, so it was tried again.")
-        else:
-            yield Note(f"Forked from {source}.")
     for note in run.notes:
         yield Note(excerpt(note, 1000))
 
@@ -372,8 +365,6 @@ def _history_notes(run: RunView) -> Iterator[Note]:
 def _ending_notes(run: RunView) -> Iterator[Note]:
     if run.finish_reason in EARLY_ENDINGS:
         yield Note(EARLY_ENDINGS[run.finish_reason], AMBER)
-    elif run.status == "done" and not run.text.strip():
-        yield Note("The model finished without saying anything.", AMBER)
     if run.status == "failed" and run.error:
         yield Note(excerpt(run.error, 2000), RED)
 

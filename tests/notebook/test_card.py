@@ -6,9 +6,14 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from nbfallback import Agent, ModelError, NbfallbackError, tool, with_model_fallback
-from nbfallback.render import Extras, mimebundle
+from nbfallback import Agent, ModelError, NbfallbackError, resolve_model, tool, with_model_fallback
+from nbfallback.messages import Citation
+from nbfallback.notebook.code_cells import code_of
+from nbfallback.render import Extras, as_text, mimebundle
+from nbfallback.render.templates import CARD, macros
+from nbfallback.render.view import card_view
 from nbfallback.simulator import call, fail, inject, simulate, think
+from tests.support import upstream
 
 MARKUP = '<script>go()</script><img src="http://127.0.0.1:9/a" onerror="go()">![b](http://127.0.0.1:9/b)\x1b[2J'
 TAGS = {"div", "span", "details", "summary", "pre", "code", "p", "a", "br", "hr", "em", "strong", "s", "blockquote"}
@@ -151,3 +156,62 @@ def test_a_card_is_drawn_where_compiled_templates_cannot_be_kept(tmp_path):
 def test_an_injected_stall_that_a_hedge_cancels_says_so():
     run = Agent(with_model_fallback([inject("sim/ok", "stall"), "sim/echo"], hedge_after=0)).run("hi")
     assert "cancelled · injected" in mimebundle(run)["text/plain"]
+
+
+def test_a_status_says_what_comes_next():
+    send = tool(send_email, effect="write", approval=True)
+    agent = Agent(simulate([call(send.name, to="ada"), call(send.name, to="bob")], "Done"), tools=[send])
+    run = attempt(agent).approve(call=0)
+    assert says(run, "Paused", 'not run yet: send_email(to="ada"). It will run once the other calls')
+    assert says(run.deny(resume=False), "Approved on", "It will run when its cell is run again", "how it stood on")
+    assert says(run.resume(), "Answered", 'You denied send_email(to="bob")', "run it with --sample 2")
+    assert not any("how it stood" in text for text in texts(run))
+    assert says(attempt(agent, "Another").deny(resume=False), "Ready to continue", "The model will be asked when")
+
+
+def test_a_run_that_failed_on_its_winner_says_how_to_continue_on_the_next():
+    agent = Agent([simulate(call("nothing"), fail("503"), name="a"), "sim/ok"], retries=0)
+    assert says(attempt(agent), "To continue on sim/ok instead: run.repin('sim/ok')")
+
+
+def test_a_reply_that_broke_off_before_its_usage_has_an_unknown_cost():
+    with upstream.Upstream(upstream.stream(upstream.text("Half"))) as server:
+        run = attempt(Agent(resolve_model("openai/any", api_base=server.url)))
+    assert says(run, "Half", "cost unknown")
+    assert not any("$0.00" in shown for shown in texts(run))
+
+
+def test_long_model_names_stay_apart():
+    start = "x" * 300
+    run = Agent([simulate(fail("503"), name=f"{start}-one"), simulate("Hi", name=f"{start}-two")]).run("Go")
+    assert says(run, "x-one", "x-two")
+
+
+def test_sources_are_listed_and_only_web_addresses_are_linked():
+    card = card_view(Agent("sim/ok").run("Go"))
+    card = card._replace(sources=[Citation("https://example.com/a?b&c", MARKUP), Citation("javascript:go()", "")])
+    html = str(macros(CARD).run_card(card))
+    assert html.count("<a ") == 1
+    assert all(
+        words in shown for words in ("Sources", "javascript:go()") for shown in (Inert(html).text, as_text(card))
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        (
+            "```bash\npip install x\n```\nThen:\n```Python title\nx = 1\n```\n```\n1\n```\n~~~py\ny = 2\n~~~",
+            "x = 1\n\ny = 2",
+        ),
+        ("1. Do this:\n\n   ```python\n   if x:\n       y()\n   ```\n2. Enjoy", "if x:\n    y()"),
+        ("Here:\n\n      ```python\n      x = 1\n      ```\nEnjoy", "x = 1"),
+        ("```\n%time print([1])\n```\nIt prints:\n```\n[1]\n```\n```\nAll done!\n```", "%time print([1])"),
+        ("```sql\nSELECT 1\n```\n```text\n1\n```", "SELECT 1"),
+        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''"),
+        ("```python\nx = (1,", "x = (1,"),
+        ("def f():\n\n    return 1\n", "def f():\n\n    return 1"),
+    ],
+)
+def test_a_code_cell_gets_the_code_alone(answer, code):
+    assert code_of(answer) == code

@@ -1,5 +1,6 @@
 """The magics' flags, defaults and mistakes, in an IPython with no front end."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -305,6 +306,39 @@ def test_schema_attachments_and_formats(shell):
         shell.run("%%agent coder -f code\nWrite it")
     assert shell.inserted == ["sent.append(1)"]
     assert shell["sent"] == []
+
+
+def test_a_fork_and_a_repin_take_an_alias(shell):
+    shell.run("%agent alias spare sim/429,sim/echo")
+    shell.run("%agent alias one sim/echo")
+    shell.run("%%agent sim/ok -o a\nHi")
+    assert [shell["a"].fork(model=model).model for model in ("spare", ["sim/503", "one"])] == ["sim/echo"] * 2
+    shell.run("from nbfallback.simulator import fail; flaky = simulate(call('nothing'), fail('503'))")
+    shell.fail("%%agent flaky --retries 0 -o b\nHi")
+    assert "Answered by sim/echo" in shell.run("%agent resume b --repin one")
+
+
+def test_a_dry_run_of_a_batch_has_its_estimate(shell):
+    shown = shell.run("%%agent sim/ok:price=1000,openai/unpriced --dry-run --each df\nSay {text}")
+    assert re.search(rf"sim/ok:price=1000 +{len(shell['df'])} +\d+ +[\d,]+ +\$\d.*\nopenai/unpriced .* unknown", shown)
+    assert "Rows to ask" in shell.html
+    assert "Warning" not in shown
+
+
+def test_a_batch_card_keeps_errors_apart_that_only_start_alike(shell):
+    shell.run(
+        """
+from nbfallback import ToolError
+rows = pd.DataFrame({"n": range(12)})
+def check(n: int):
+    raise ToolError("the service at the far end of a very long address said " + ["busy", "banned"][n % 2] + f" #{n}")
+checker = simulate(lambda request: call("check", n=int(request.messages[0].text)), "Sorry")
+"""
+    )
+    shown = shell.run("%%agent checker --tools check:write --each rows\n{n}")
+    assert shown.count("6 rows failed") == 2
+    assert "said busy" in shown
+    assert "said banned" in shown
 
 
 def test_a_dry_run_shows_the_request_and_changes_nothing(shell):

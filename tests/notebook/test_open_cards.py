@@ -48,7 +48,9 @@ def test_a_card_follows_another_worker_through_its_work_and_its_death(kernel):
 
 
 def test_an_idle_kernel_asks_one_question_for_all_its_cards_and_none_once_they_are_finished(kernel):
-    kernel.run("for n in range(30): get_ipython().run_cell(f'%%agent mailer --tools send --run r{n}\\n{n}')", fails=True)
+    kernel.run(
+        "for n in range(30): get_ipython().run_cell(f'%%agent mailer --tools send --run r{n}\\n{n}')", fails=True
+    )
     assert len(kernel.find(description="Deny")) == 20
     kernel.run("queries = []; Journal().store.driver._db.raw.set_trace_callback(queries.append)")
     kernel.run("pass")

@@ -1,6 +1,5 @@
 """A cell shows what the journal says, whatever happens next. Each test runs in every front end."""
 
-
 import pytest
 from playwright.sync_api import expect
 
