@@ -158,7 +158,7 @@ def estimate_rows(estimate: "DataFrame") -> list[list[str]]:
     """The table of `Agent.estimate` in words, with the titles first."""
     rows = [["If all is answered by", "Rows to ask", "Tokens in", "Tokens out", "Cost"]]
     for row in estimate.to_dict("records"):
-        counts = [f"{row[column]:,.0f}" for column in ("rows", "input_tokens", "output_tokens")]
+        counts = [f"{int(row[column]):,}" for column in ("rows", "input_tokens", "output_tokens")]
         cost = "unknown" if row["cost"] is None or isnan(row["cost"]) else money(row["cost"])
         rows.append([model_name(row["model"]), *counts, cost])
     return rows

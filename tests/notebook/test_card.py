@@ -176,7 +176,7 @@ def test_a_run_that_failed_on_its_winner_says_how_to_continue_on_the_next():
 
 def test_a_reply_that_broke_off_before_its_usage_has_an_unknown_cost():
     with upstream.Upstream(upstream.stream(upstream.text("Half"))) as server:
-        run = attempt(Agent(resolve_model("openai/any", api_base=server.url)))
+        run = attempt(Agent(resolve_model("openai/any", base_url=server.url)))
     assert says(run, "Half", "cost unknown")
     assert not any("$0.00" in shown for shown in texts(run))
 
