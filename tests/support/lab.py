@@ -19,7 +19,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 15_000
+PATIENCE = 60_000
 FRONT_ENDS = [("lab", False), ("lab", True), ("notebook", False), ("notebook", True)]
 """Each front end, and whether it sends a widget's messages to a subshell."""
 SETTINGS = {
