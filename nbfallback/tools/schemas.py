@@ -1,5 +1,6 @@
 """JSON Schemas from Python types, in one spelling, so that a run's id does not depend on the version of pydantic."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -33,7 +34,11 @@ def _schema_generator() -> type["GenerateJsonSchema"]:
             return _with_descriptions(super().model_schema(schema), schema["cls"])
 
         def dataclass_schema(self, schema: Any) -> Json:
-            return _with_descriptions(super().dataclass_schema(schema), schema["cls"])
+            kind, described = schema["cls"], super().dataclass_schema(schema)
+            # Older versions of pydantic leave it out. A dataclass with no docstring has its signature there.
+            if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):
+                described.setdefault("description", inspect.cleandoc(kind.__doc__))
+            return _with_descriptions(described, kind)
 
         def typed_dict_schema(self, schema: Any) -> Json:
             return _with_descriptions(super().typed_dict_schema(schema), schema.get("cls"))

@@ -4,8 +4,9 @@
 - Whatever is left out is marked in the text itself, where the model sees it and where `is_partial` finds it.
 - A figure, an image or a PDF travels beside the text, which names it as `[image 1]` or `[document 1]`.
 
-`writer` holds what all three uses share. They differ in notation and in how they meet a limit: a prompt is written as
-Python prints it and may be refused (`insertions`), and a result is written as JSON and never fails (`results`).
+`writer`, `tables` and `media` hold what all three uses share. The uses differ in notation and in how they meet a
+limit. A prompt is written as Python prints it and may be refused (`insertions`, and `attachments` for files). A result
+is written as JSON and never fails (`results`).
 """
 
 from nbfallback.values.insertions import as_text

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbfallback.messages import Document, Image, Media
 
+MOST_REDRAWS = 5
 LARGEST_PNG = 3_750_000
 """Bytes above which a PIL image is sent as JPEG. In base64 that is the 5 MB that Claude takes for one image."""
 
@@ -55,9 +56,20 @@ def as_media(value: Any) -> Media | None:
 
 
 def _from_figure(figure: Any) -> Image:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", metadata={"Software": None})  # Its version would change the run's id.
-    return Image("image/png", png.getvalue())
+    """A tight or constrained layout shifts with its first drawings, so it is drawn until two agree."""
+    png = _drawn(figure)
+    has_layout = hasattr(figure, "get_layout_engine") and figure.get_layout_engine() is not None
+    for _ in range(MOST_REDRAWS if has_layout else 0):
+        previous, png = png, _drawn(figure)
+        if png == previous:
+            break
+    return Image("image/png", png)
+
+
+def _drawn(figure: Any) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", metadata={"Software": None})  # Its version would change the run's id.
+    return file.getvalue()
 
 
 def _from_pillow(image: Any) -> Image:

@@ -161,6 +161,12 @@ def test_a_figure_is_one_image_however_it_is_given():
     assert inserted(figure.axes)[:2] == ("[[image 1], [image 1]]", [image])
 
 
+def test_a_figure_whose_layout_shifts_as_it_is_drawn_is_the_same_image_each_time():
+    figure = Figure(figsize=(3, 2), layout="constrained")
+    figure.colorbar(figure.subplots(2, 2)[0, 1].imshow([[1, 2], [3, 4]]))
+    assert attached(figure) == attached(figure)
+
+
 def test_the_text_says_where_each_image_and_document_stood():
     result, _ = returned({"plot": plot(), "invoice": PDF, "photo": PIL.Image.new("RGB", (2, 2)), "n": 1})
     assert result.content == '{"plot": "[image 1]", "invoice": "[document 1]", "photo": "[image 2]", "n": 1}'
