@@ -190,7 +190,8 @@ FAMILIES: dict[str, Family] = {
     r"deepseek-(chat|reasoner|r1|v3(\.\d)?|v4-(pro|flash))(?!.*vision)": _TEXT_ONLY,
     r"llama-?v?3\.[13](?!.*(vision|vl|nemotron))": replace(_TEXT_ONLY, efforts=()),
     # Open models that are tuned on another's answers carry its name too, as in `qwen3.5-claude-4.6-opus-distilled`.
-    r"qwen|llama|gemma|glm|deepseek": UNKNOWN,
+    r"qwen|qwq|llama|glm|deepseek|kimi|minimax|phi-?\d|smol": Family(reads_pdf=False),
+    r"gemma": UNKNOWN,
 }
 """The pattern that matches earliest in a name gives its family, and of those the first. Versions match whole."""
 

@@ -94,7 +94,9 @@ class TypeMaker:
         annotations["in_docstring"] = self.make(shapes[0])
         parameters = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind) for name, kind in annotations.items()]
         work.__signature__, work.__annotations__ = Signature(parameters), annotations
-        work.__doc__ = f"{self.describe()}\n\nArgs:\n    in_docstring: {self.describe()}"
+        work.__doc__ = (
+            f"{self.describe()}\n\nArgs:\n    in_docstring: {self.describe()}\n\nReturns:\n    {self.describe()}"
+        )
         return tool(work, effect="read")
 
 

@@ -151,8 +151,8 @@ def test_a_model_that_is_newer_than_the_table_gets_the_newest_rules(name, maker)
 
 
 @pytest.mark.parametrize("name", ["m", "", "gpt2", "gpt4all", "marco-o1", "Qwen3.5-27B-Claude-4.6-Opus-Distilled"])
-def test_another_makers_model_gets_no_rules(name):
-    assert family_of(name) == UNKNOWN
+def test_another_makers_model_is_not_taken_for_one_with_a_like_name(name):
+    assert family_of(name).maker is None
 
 
 def deprecated_models():

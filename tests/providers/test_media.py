@@ -65,6 +65,7 @@ async def test_media_stay_inside_a_result_where_they_can(spec):
     [
         ("ollama/qwen3:8b", PDF, r"ollama/qwen3:8b can't take a PDF \(report.pdf\)"),
         ("groq/m", PDF, "can't take a PDF"),
+        ("anthropic/qwen3", PDF, "can't take a PDF"),  # llama.cpp's server would drop it and answer
         ("deepseek/deepseek-v4-pro", PNG, "reads only text"),
         ("groq/openai/gpt-oss-120b", PNG, "reads only text"),
         ("mistral/codestral-latest", PNG, "reads only text"),
@@ -97,13 +98,17 @@ async def test_one_history_gives_each_model_its_own_form():
     assert [(times_sent(PNG, body), times_sent(PDF, body)) for body in bodies] == [(0, 0), (1, 0), (1, 1), (0, 0)]
 
 
-async def test_a_model_that_turns_out_to_read_only_text_is_told_of_a_tools_image():
+@pytest.mark.parametrize(
+    ("media", "status", "words"),
+    [(PNG, 500, "image input is not supported"), (PDF, 400, "unsupported content[].type")],
+)
+async def test_a_model_that_turns_out_to_read_only_text_is_told_of_a_tools_media(media, status, words):
     def text_only(request):
-        return refusal(500, "image input is not supported") if b"image_url" in request.body else answer("I can't see.")
+        return refusal(status, words) if b";base64," in request.body else answer("I can't see.")
 
     with Upstream(text_only) as server:
-        model = server.model("llamacpp/m")
-        assert (await ask(model, in_result(PNG))).text == "I can't see."
+        model = server.model()
+        assert (await ask(model, in_result(media))).text == "I can't see."
         assert b"which this model can't take" in server.requests[1].body
-        assert "image input" in (await error_of(model, in_prompt(PNG))).message
+        assert words in (await error_of(model, in_prompt(media))).message
     assert len(server.requests) == 3

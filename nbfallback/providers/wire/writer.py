@@ -43,7 +43,7 @@ from nbfallback.text import well_formed
 NO_REPLY = Message("assistant", (Text("(no reply)"),))
 PDF = "application/pdf"
 
-Feature = Literal["summaries", "reasoning", "sampling", "schema", "caching", "images"]
+Feature = Literal["summaries", "reasoning", "sampling", "schema", "caching", "images", "documents"]
 _REFUSALS: dict[Feature, str] = {
     "summaries": r"reasoning[ .]summar",  # OpenAI keeps them from organisations that it has not verified
     "reasoning": r"^\W*reasoning_effort\W* (is not|must be)|does not support thinking"
@@ -55,6 +55,7 @@ _REFUSALS: dict[Feature, str] = {
     "caching": r"cache_control|prompt_cache|prompt caching",
     "images": r"image input is not|support (image|multimodal|vision)|not a multimodal model|content must be a string"
     r"|unknown variant \W?image_url|missing data required for image",
+    "documents": r"input_file\W? is not supported|unsupported content\[\]\.type|unknown variant \W?(file|document)",
 }
 """How servers word their refusal of something that a request can do without."""
 
@@ -170,7 +171,7 @@ class Writer(ABC):
         """If the error names something that requests can do without, they do so from now on."""
         named = {feature for feature, words in _REFUSALS.items() if re.search(words, error.message, re.IGNORECASE)}
         if error.kind != "bad_request":
-            named &= {"images"}  # llama.cpp refuses them with a 500, and OpenRouter with a 404
+            named &= {"images", "documents"}  # llama.cpp refuses them with a 500, and OpenRouter with a 404
         self.refused |= named
         return bool(named)
 
@@ -265,7 +266,7 @@ class Writer(ABC):
         return parts
 
     def _can_show(self, media: Media) -> bool:
-        return self._takes(media) and not (isinstance(media, Image) and "images" in self.refused)
+        return self._takes(media) and ("images" if isinstance(media, Image) else "documents") not in self.refused
 
     def _valid_result(self, result: ToolResult) -> ToolResult:
         """The result with only the media that go inside it, and with a note for each that the model can't take."""
