@@ -100,6 +100,11 @@ RUN_FILTERS = (
     Flag("--status", "STATUS", "only runs that are done, paused, failed, interrupted or running"),
     Flag("--model", "SPEC", "only runs that this model answered or is pinned to"),
     Flag("--search", "TEXT", "only runs with this in their id, prompt, answer or error"),
+    Flag("--tried", "SPEC", "only runs that asked this model, whether or not it answered"),
+    Flag("--batch", "NAME", "only a batch's rows, by its id or a part of its name; `none` for all other runs"),
+    Flag("--since", "WHEN", "only runs begun since a date, a time, or an age such as 2h"),
+    Flag("--until", "WHEN", "only runs begun before it"),
+    Flag("--related-to", "RUN", "only this run, its origin, and their branches, forks and follow-ups"),
 )
 RUN_LIMIT = Flag("--limit", "N", "with `runs`: only the newest N", int)
 

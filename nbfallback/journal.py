@@ -158,7 +158,7 @@ class Journal:
         return queries.count_runs(store, RunFilter(status, model, search, tried, batch, since, until, related_to))
 
     def batches(self) -> "DataFrame":
-        """A row a batch, oldest first: its id, its name, how many runs it has, and when the newest of them began."""
+        """A row a batch, oldest first: its id, its name, how many runs it has, and when it began."""
         return tables.frame(groups.BatchRow._fields, groups.find_batches(self._existing())[::-1])
 
     def summary(self) -> "DataFrame":

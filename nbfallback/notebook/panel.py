@@ -11,8 +11,21 @@ from typing import ClassVar
 from markupsafe import Markup
 
 from nbfallback.errors import NbfallbackError
+from nbfallback.notebook.cell_output import _page_of as page_of
 from nbfallback.notebook.styles import style_sheet
-from nbfallback.notebook.widgets import Refresh, RefreshThread, Slot, Widget, button, close, html, row, styled_column
+from nbfallback.notebook.widgets import (
+    Refresh,
+    RefreshThread,
+    Slot,
+    Widget,
+    button,
+    close,
+    current_request,
+    html,
+    make,
+    row,
+    styled_column,
+)
 from nbfallback.render import Bundle
 from nbfallback.render.style import RED, excerpt
 from nbfallback.render.templates import CARD, PANEL, macros
@@ -42,6 +55,8 @@ class Panel(ABC):
         self._thread: RefreshThread | None = None
         self._is_drawing = False
         self._is_closed = False
+        self._page = ""
+        self._keeps_root = False
 
     @abstractmethod
     def draw(self) -> None:
@@ -54,7 +69,7 @@ class Panel(ABC):
     def refreshes(self) -> list[Refresh]: ...
 
     def assemble(self, head: list[Widget], *body: Widget, classes: str) -> None:
-        close_button = button("Close", self.dismiss, "quiet", tooltip="Stop, and leave a snapshot")
+        close_button = button("Close", self._press_close, "quiet", tooltip="Stop, and leave a snapshot")
         top = row(*head, close_button, classes="bar head ruled")
         styles = html(style_sheet("panel.css"), "off")
         self.root = styled_column(styles, top, self._problem_notice, *body, classes=f"panel {classes}")
@@ -75,7 +90,7 @@ class Panel(ABC):
             surplus.close()
         if place in self._open_panels:
             self._open_panels[place].close()
-        self._place = place
+        self._place, self._page = place, page_of(current_request())
         self._open_panels[place] = self
         with self.lock:
             self._saved = self.snapshot()
@@ -85,6 +100,11 @@ class Panel(ABC):
         refreshes = [*self.refreshes(), Refresh(self._save_snapshot, every=1.0, slowdown=10)]
         self._thread = RefreshThread(*map(self._reporting_problems, refreshes), lock=self.lock)
         self._thread.start()
+
+    def _press_close(self) -> None:
+        # A page that has been loaded anew has an old snapshot, so there the last one is shown in the panel's place.
+        self._keeps_root = page_of(current_request()) != self._page
+        self.dismiss()
 
     def dismiss(self) -> None:
         """What the Close button does."""
@@ -100,7 +120,14 @@ class Panel(ABC):
             self._thread.stop()
             self._save_snapshot()
             self._slot.clear()
-        close(self.root)
+        if self._keeps_root:
+            styles, controls = self.root.children[:2], self.root.children[2:]
+            self.root.children = [*styles, make("HTMLMath", "html", value=dated(self._saved)["text/html"])]
+            self.root.add_class("nbf-closed")
+            for control in controls:
+                close(control)
+        else:
+            close(self.root)
 
     def tell(self, text: str = "", colour: str = RED) -> None:
         self.notice.value = _callout(text, colour)

@@ -181,20 +181,19 @@ def _add_styles(state: Any) -> None:
             token.attrSet("style", f"{_STYLES[token.tag]};{token.attrGet('style') or ''}".rstrip(";"))
 
 
-def anchor(address: str) -> Markup:
-    """The tag that opens a link. It leads nowhere unless the address is a web page's or a mailbox's."""
+def _anchor(address: str) -> str:
     if not address.lower().startswith(("http://", "https://", "mailto:")):
-        return Markup("<a>")
-    return Markup('<a href="{}" target="_blank" rel="noopener noreferrer">').format(address)
+        return "<a>"
+    return f'<a href="{escape(address)}" target="_blank" rel="noopener noreferrer">'
 
 
 def _link(renderer: Any, tokens: Any, at: int, *_: Any) -> str:
-    return str(anchor(tokens[at].attrGet("href")))
+    return _anchor(tokens[at].attrGet("href"))
 
 
 def _image(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     label = escape(env["source"].as_written(tokens[at].content) or "not loaded")
-    return f"{anchor(tokens[at].attrGet('src'))}[image: {label}]</a>"
+    return f"{_anchor(tokens[at].attrGet('src'))}[image: {label}]</a>"
 
 
 def _text(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:

@@ -20,15 +20,15 @@ class BatchRow(NamedTuple):
     name: str
     runs: int
     created_at: float
-    """When its newest run began."""
+    """When its first run began."""
 
 
 def find_batches(store: Store, limit: int | None = None) -> list[BatchRow]:
     """The newest first."""
-    sql = """SELECT batch, count(*), max(created_at) AS newest FROM runs WHERE batch IS NOT NULL
-        GROUP BY batch ORDER BY newest DESC, batch"""
+    sql = """SELECT batch, count(*), min(created_at) AS began FROM runs WHERE batch IS NOT NULL
+        GROUP BY batch ORDER BY began DESC, batch"""
     with store.driver.reading() as db:
-        return [BatchRow(batch, batch_name(db, batch), runs, newest) for batch, runs, newest in db.query(sql)[:limit]]
+        return [BatchRow(batch, batch_name(db, batch), runs, began) for batch, runs, began in db.query(sql)[:limit]]
 
 
 def batch_name(db: Connection, batch: str) -> str:

@@ -33,6 +33,7 @@ class RunRow(NamedTuple):
     named: int
     wrote: int
     simulated: int
+    line: str
     tried: str
     stale: str | None
 

@@ -1,15 +1,20 @@
 import os
+import re
+import time
+from contextlib import suppress
 from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
 
-from nbfallback import Agent, Journal
+from nbfallback import Agent, Journal, RunPausedError, tool, with_model_fallback
 from nbfallback.notebook.inspector import TABLES
+from nbfallback.notebook.inspector.run_pane import CONVERSATION, FORK, RECORDS
 from nbfallback.notebook.inspector.state import InspectorState
-from nbfallback.notebook.inspector.widget import CONVERSATION, FORK, RECORDS, SUMMARY, Inspector
-from nbfallback.simulator import simulate
+from nbfallback.notebook.inspector.widget import SUMMARY, Inspector
+from nbfallback.simulator import call, simulate
 from nbfallback.store.filters import RunFilter
+from tests.notebook.test_card import Inert
 from tests.support import journals
 
 
@@ -35,7 +40,37 @@ class Page:
 
     @property
     def html(self):
-        return "".join(each.value for each in self.visible(self.inspector.root) if type(each).__name__ == "HTML")
+        return "".join(each.value for each in self.visible(self.inspector.root) if "HTML" in type(each).__name__)
+
+    @property
+    def listed(self):
+        """The text of each entry in the list."""
+        entries = [
+            each for each in self.visible(self.inspector.root) if "nbf-entry" in each.get_state()["_dom_classes"]
+        ]
+        return [" ".join(Inert(each.children[0].value).text.split()) for each in entries]
+
+    @property
+    def body(self):
+        """The HTML under the open run's tabs."""
+        return self.find(_model_name="HTMLMathModel").value
+
+    def choose(self, menu, label):
+        dropdown = self.find(tooltip=menu)
+        dropdown.index = next(at for at, (text, _) in enumerate(dropdown.options) if text.startswith(label))
+
+    def search(self, text):
+        self.find(placeholder="Search, then press Enter").value = text
+
+    def refresh(self):
+        for refresh in self.inspector.refreshes():
+            refresh.work()
+
+
+def wait_until_enabled(button):
+    while button.disabled:
+        time.sleep(0.01)
+    return button
 
 
 @pytest.fixture
@@ -54,7 +89,7 @@ def page():
 def test_each_table_is_the_journals_own(shell):
     journal = journals.fill(None)
     for table in TABLES:
-        scope = [] if table in ("summary", "outcomes") else ["compare"]
+        scope = [] if table in ("batches", "summary", "outcomes") else ["compare"]
         shell.run(f"table = %journal {table} {' '.join(scope)}")
         pd.testing.assert_frame_equal(shell["table"], getattr(journal, table)(*scope))
     shell.variables["answer"] = journal["broken"]
@@ -95,6 +130,10 @@ def test_a_mistake_gets_the_nearest_spelling_and_writes_nothing(shell):
         "records compaer --journal kept.db": "Did you mean 'compare'",
         "--status faild": "Did you mean 'failed'",
         "runs --model sim/bakup --journal kept.db": "Did you mean 'sim/backup'",
+        "--tried sim/bakup --journal kept.db": "Did you mean 'sim/backup'",
+        "--batch reviews --journal kept.db": "No batch has",
+        "--since yesterday": "is not a time",
+        "--related-to compaer --journal kept.db": "Did you mean 'compare'",
         "messages": "Name the run",
         "attempts --status done": "goes with `%journal runs`",
         "runs 'open": "open quote",
@@ -134,12 +173,169 @@ def test_a_fork_opens_beside_its_origin_and_a_mistyped_model_writes_nothing(page
     assert "sim/echo" in shown.html
     assert journal.count() == 13
     model.value = "sim/echo"
-    shown.find(description="Fork: ask step 1 again").click()
+    wait_until_enabled(shown.find(description="Fork: ask step 1 again")).click()
     fork = journal.runs().iloc[-1]
     assert fork["origin"] == "city-0"
     assert fork["status"] == "done"
     assert fork["model"] == "sim/echo"
     assert "2 of 3 parts differ" in shown.html
+
+
+def test_a_double_click_makes_one_fork(page):
+    journal = journals.fill("j.db")
+    shown = page(journal, "city-0")
+    shown.tab(FORK)
+    fork = shown.find(description="Fork: ask step 1 again")
+    fork.click()
+    fork.click()
+    assert journal.count() == 14
+    assert shown.find(description="Fork: ask step 1 again").disabled
+
+
+def test_a_fork_that_could_not_run_is_refused_before_anything_is_written(page, unused_url, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", unused_url)
+    journals.fill("j.db").export("runs.jsonl")
+    journal = Journal("elsewhere.db")
+    journal.import_("runs.jsonl")
+    for run_id, model, reason in [("compare", "", "a journal holds no code"), ("city-0", "anthropic/any", "API_KEY")]:
+        shown = page(journal, run_id)
+        shown.tab(FORK)
+        shown.find(placeholder="Another model, such as sim/ok (optional)").value = model
+        shown.find(description=f"Fork: ask step {shown.inspector.state.step} again").click()
+        assert reason in shown.html
+    assert journal.count() == 13
+
+
+def test_the_pane_follows_the_list_and_a_click_answers_the_run_that_it_was_on(page):
+    journals.sent.clear()
+    journal = journals.fill_paused("j.db", "zoe", "yan")
+    shown = page(journal, "yan")
+    shown.search("zoe")
+    assert "yan" not in shown.html
+    wait_until_enabled(shown.find(description="Approve")).click()
+    assert journals.sent == ["zoe"]
+    shown.search("nobody")
+    assert "Change the filters" in shown.html
+    assert journal["yan"].status == "paused"
+
+
+def test_a_row_opens_its_own_run_after_the_list_has_moved_and_stays_listed(page):
+    journal = journals.fill("j.db")
+    shown = page(journal)
+    last = shown.find(description="Open run city-3")
+    Agent("sim/ok", journal=journal).run("One more")
+    shown.refresh()
+    assert not any("city-3" in entry for entry in shown.listed)
+    last.click()
+    assert "%journal messages city-3" in shown.html
+    assert "city-3" in shown.listed[0]
+
+
+def test_an_approval_after_the_data_has_changed_moves_to_the_branch(page):
+    journal, price = Journal("j.db"), [10]
+
+    def look() -> int:
+        return price[0]
+
+    def reply(request):
+        return call(journals.send_report, to=f"team-{price[0]}")
+
+    agent = Agent(
+        simulate(call("look"), reply, "Sent."), tools=[tool(look, effect="read"), journals.send_report], journal=journal
+    )
+    with suppress(RunPausedError):
+        agent.run("Report the price.")
+    shown, [first] = page(journal), journal.runs()["run_id"]
+    price[0] = 11
+    shown.find(description="Approve").click()
+    assert f"Run {first} was open here" in shown.html
+    assert "look gave a new result" in shown.html
+    assert "team-11" in shown.html
+    assert ["Stale" in entry and "replaced" in entry for entry in shown.listed] == [True, False]
+    assert "↳ branch" in shown.listed[1]
+    shown.find(description=f"Open run {first}").click()
+    assert "It waits for nothing now" in shown.html
+    assert not [each for each in shown.visible(shown.inspector.root) if getattr(each, "description", "") == "Approve"]
+
+
+def test_relatives_are_listed_under_their_origin_and_a_conversation_is_whole(page):
+    agent = Agent("sim/echo", journal="j.db")
+    first = agent.run("The first question")
+    journal = journals.fill("j.db")
+    second = agent.run("The second question", after=first)
+    first.fork(1)
+    shown = page(journal, second.id)
+    assert [entry.partition("answered")[0] for entry in shown.listed[:3]] == [
+        "✓ The first question",
+        "✓ ↳ follow-up The second question",
+        "✓ ↳ fork The first question",
+    ]
+    assert "The first question" in shown.body
+    shown.find(description="List it with its 2 related runs").click()
+    assert len(shown.listed) == 3
+    shown.find(description="Clear filters").click()
+    assert "1–10 of 16" in shown.html
+
+
+def test_a_batchs_rows_are_told_apart_and_each_menu_filters(page):
+    journal = journals.fill("j.db")
+    rows = pd.DataFrame({"dish": ["Cold soup", "Cold tea"], "stars": [2, 5]})
+    Agent("sim/ok", journal=journal).map(rows, f"{'Follow the rules. ' * 30}Dish: {{dish}}\nIt was given {{stars}}")
+    shown = page(journal)
+    assert shown.listed[0].startswith("Batch Follow the rules.")
+    assert sorted(entry.partition("answered")[0] for entry in shown.listed[1:3]) == ["✓ soup · 2", "✓ tea · 5"]
+    for menu, label, position in [
+        ("Batch", "Follow the rules", "1–2 of 2"),
+        ("Batch", "Not in a batch", "1–10 of 13"),
+        ("Model", "Answered by sim/primary", "1–5 of 5"),
+        ("Model", "Tried sim/401", "1–1 of 1"),
+        ("Time", "Over 30 days ago", "No run matches"),
+        ("Time", "Last hour", "1–1 of 1"),
+    ]:
+        shown.choose(menu, label)
+        assert position in shown.html
+    assert "%journal runs --tried=sim/401 --batch=none --since=1h" in shown.html
+
+
+def test_a_snapshot_is_dated_and_names_its_filters(shell):
+    journals.fill("kept.db")
+    shown = shell.run("%journal --journal kept.db --model sim/401 --search '100% of'")
+    for saved in (shown, Inert(shell.html).text):
+        assert "Filtered by --search='100% of' --tried=sim/401" in saved
+        assert "Summarise 100%" in saved
+        assert f"This is how it stood on {time.strftime('%Y-')}" in saved
+
+
+def test_a_write_in_doubt_is_paused_and_its_supplied_result_says_so(page):
+    journals.fill_in_doubt("j.db")
+    shown = page(Journal("j.db"))
+    shown.choose("Status", "Paused")
+    assert "paused" in shown.listed[0]
+    shown.find(placeholder="What it returned").value = "done by phone"
+    shown.find(description="Supply result").click()
+    assert "charge supplied by you → done by phone" in Inert(shown.body).text
+
+
+def test_a_comparison_shows_differences_however_far_in_they_are(page):
+    journal, filler = Journal("j.db"), "".join(f"Sentence {number} is the same. " for number in range(900))
+    for name, start, end in [("a", "Tea", "cheap"), ("b", "Cake", "dear")]:
+        agent = Agent(simulate(f"{start}. {filler}It is {end}", name="m"), journal=journal)
+        agent.run("And then?", after=agent.run(f"About {start}"), run_id=name)
+    shown = page(journal, "a")
+    shown.tab(FORK)
+    shown.find(description="Compare with").value = "b"
+    marked = re.findall('border-radius:2px">([^<]*)<', shown.html)
+    assert marked == ["Tea", "Cake", *["Tea", "cheap", "Cake", "dear"] * 2]
+    assert "3 of 5 parts differ" in shown.html
+    assert len(shown.html) < 60_000
+
+
+def test_the_summary_shows_stalls(page):
+    Agent(with_model_fallback(["sim/stall", "sim/ok"], hedge_after=0.05), journal="j.db").run("Hi")
+    shown = page(Journal("j.db"))
+    shown.tab(SUMMARY)
+    assert "1 × stalled" in shown.html
+    assert "Time to the first token" in shown.html
 
 
 def test_text_from_outside_makes_no_element(page):
@@ -188,9 +384,9 @@ def test_it_follows_another_process_and_nothing_piles_up(kernel):
     Agent("sim/echo").run("So that there is a journal to name", run_id="old")
     line = "%journal --journal .nbfallback/journal.db"
     first = kernel.run(line)
-    opened = len(kernel.widgets)
     Agent("sim/echo").run("Written elsewhere", run_id="news")
     kernel.until(lambda: "Written elsewhere" in kernel.live and "Written elsewhere" in first.html)
+    opened = len(kernel.widgets)
     for _ in range(3):
         last = kernel.run(line)
     assert kernel.value(threads) == 1

@@ -46,6 +46,15 @@ def fill(where, pace=0.0):
     return journal
 
 
+def fill_paused(where, *people):
+    """A run for each, under their name, that waits for approval to send them the report."""
+    for person in people:
+        model = simulate(call(send_report, to=person), f"Sent to {person}.")
+        with suppress(RunPausedError):
+            Agent(model, tools=[send_report], journal=where).run(f"Write to {person}.", run_id=person)
+    return Journal(where)
+
+
 def fill_in_doubt(where):
     """One run, which was interrupted in the middle of a write."""
 

@@ -1,4 +1,4 @@
-"""The inspector in JupyterLab."""
+"""The inspector in JupyterLab and Notebook 7."""
 
 import re
 import threading
@@ -7,10 +7,10 @@ import nbformat
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from nbfallback import Agent, tool
+from nbfallback import Agent, Journal, tool
 from nbfallback.simulator import call, simulate
 from tests.support import journals
-from tests.support.lab import lab, lab_server  # noqa: F401
+from tests.support.lab import any_lab, lab, lab_server  # noqa: F401
 from tests.support.postgres import PASSWORD
 
 # ruff: noqa: F811
@@ -38,21 +38,24 @@ def test_each_control_works_on_postgres_and_no_password_shows(lab, postgres_url)
     expect(lab.output(1).locator(".nbf-snapshot")).to_be_hidden()
 
     press(desk, "Older")
-    expect_listed(desk, "city-2", "city-1", "city-0")
+    expect_listed(desk, "compare", "city-2", "city-1", "city-0")  # The run that is open stays in the list.
     press(desk, "Newer")
     expect(desk).to_contain_text("1–10 of 13")
     status.select_option(label="Failed")
     expect_listed(desk, "broken")
     status.select_option(index=0)
-    model.select_option(label="sim/primary")
+    model.select_option(label="Answered by sim/primary")
     expect_listed(desk, "report", "city-7", "city-5", "city-2", "city-0")
+    model.select_option(label="Tried sim/401")
+    expect_listed(desk, "broken")
+    expect(main).to_contain_text("Summarise 100%")
+    model.select_option(index=0)
     search = desk.get_by_placeholder("Search")
     search.fill("ålesund")
     search.press("Enter")
     expect_listed(desk, "city-2")
-    search.fill("")
-    search.press("Enter")
-    model.select_option(index=0)
+    press(desk, "Clear filters")
+    expect(search).to_have_value("")
     expect(desk).to_contain_text("1–10 of 13")
 
     expect(main).to_contain_text("Bergen is dearer")
@@ -73,7 +76,7 @@ def test_each_control_works_on_postgres_and_no_password_shows(lab, postgres_url)
 
     press(desk, "Open run report")
     press(desk, "Approve")
-    expect(main).to_contain_text("run its cell again")
+    expect(main).to_contain_text("Approved, and not run yet")
     assert [each.decision for each in journal["report"].tool_calls[0].decisions] == ["approve"]
 
     press(desk, "Summary")
@@ -105,6 +108,96 @@ def test_it_follows_a_run_that_another_process_is_writing(lab):
     expect(desk).to_contain_text("Worth the wait.")
     lab.run(1)
     expect(lab.page.locator(".nbf-panel")).to_have_count(1)
+
+
+SETUP = """%load_ext nbfallback
+import pathlib, time
+from nbfallback import Agent, Journal, RunPausedError, tool
+from nbfallback.simulator import call, simulate
+sent, stock = [], [1]
+
+@tool(effect="read")
+def look():
+    return stock[0]
+
+@tool(effect="write", approval=True)
+def send(to: str):
+    sent.append(to)
+
+for name in ("xia", "zoe", "yan"):
+    model = simulate(call("look"), lambda _, name=name: call("send", to=name * stock[0]), f"Sent to {name}.")
+    try:
+        Agent(model, tools=[look, send]).run(f"{'Be polite. ' * 40}Write to {name}.")
+    except RunPausedError:
+        pass
+"""
+BUSY = """print("busy")
+while not pathlib.Path("go").exists():
+    time.sleep(0.05)
+"""
+
+
+def search_for(desk, text):
+    desk.get_by_placeholder("Search").fill(text)
+    desk.get_by_placeholder("Search").press("Enter")
+
+
+def test_a_click_acts_once_on_what_was_shown(any_lab):
+    lab = any_lab.open(SETUP, "%journal", BUSY, "stock[0] = 2", "sent")
+    lab.run(0)
+    desk, journal = lab.run(1).locator(".nbf-panel"), Journal(lab.folder / ".nbfallback" / "journal.db")
+    main = desk.locator(".nbf-main")
+    expect(main).to_contain_text('"to": "yan"')
+    search_for(desk, "write to zoe")
+    expect(main).to_contain_text('"to": "zoe"')
+
+    # The kernel hears of the new search only after the click, and zoe's run is what the user saw.
+    expect(lab.start(2)).to_contain_text("busy")
+    search_for(desk, "write to yan")
+    lab.button(desk, "Approve").dblclick()
+    (lab.folder / "go").touch()
+    expect(main).to_contain_text('"to": "yan"')
+    expect(lab.run(4)).to_contain_text("['zoe']")
+
+    lab.run(3)
+    press(desk, "Approve")
+    expect(main).to_contain_text('"to": "yanyan"')
+    expect(main).to_contain_text("look gave a new result")
+    expect(desk.locator(".nbf-entry")).to_contain_text(["Stale", "↳ branch"])
+    lab.button(desk, "Deny").dblclick()
+    expect(main).to_contain_text("Answered")
+    expect(lab.run(4)).to_contain_text("['zoe']")
+
+    press(desk, "Fork and compare")
+    lab.button(desk, "Fork: ask step 3 again").dblclick(delay=100)
+    expect(main).to_contain_text("0 of")
+    expect(lab.button(desk, "Fork: ask step 3 again")).to_be_enabled()
+    lab.run(4)
+    assert journal.count() == 5
+
+
+def test_it_follows_the_journal_after_a_reload_and_what_is_saved_stays_true(any_lab):
+    journal = journals.fill_paused(any_lab.folder / "j.db", "zoe")
+    lab = any_lab.open("%load_ext nbfallback", "%journal --journal j.db --search zoe")
+    lab.run(0)
+    expect(lab.run(1).locator(".nbf-panel .nbf-main")).to_contain_text("needs your approval")
+    lab.save()
+    desk = lab.reload().output(1).locator(".nbf-panel")
+    expect(lab.button(desk, "Approve")).to_be_visible()
+    journal["zoe"].approve()
+    expect(desk).to_contain_text("Sent to zoe.")
+    expect(lab.button(desk, "Approve")).to_have_count(0)
+    press(desk, "Close")
+    expect(lab.output(1)).to_contain_text("Snapshot", use_inner_text=True)
+    expect(lab.output(1)).to_contain_text("Sent to zoe.", use_inner_text=True)
+    expect(lab.output(1)).not_to_contain_text("needs your approval", use_inner_text=True)
+
+    lab.save()
+    lab.restart()
+    saved = lab.reload().output(1)
+    expect(saved).to_contain_text(re.compile(r"how it stood on \d{4}-.*Run the cell again"), use_inner_text=True)
+    expect(saved).to_contain_text("Filtered by --search=zoe", use_inner_text=True)
+    expect(saved).not_to_contain_text("widget", use_inner_text=True)
 
 
 def test_outside_text_is_inert_live_and_in_the_saved_snapshot(lab):

@@ -1,14 +1,18 @@
-"""The outage board's whole story, played with a pointer in JupyterLab."""
+"""The outage board's whole story, played with a pointer in JupyterLab and Notebook 7."""
 
 import re
+from contextlib import closing
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import lab, lab_server  # noqa: F401
+from tests.support.lab import Lab, lab, lab_server  # noqa: F401
+
+# ruff: noqa: F811
 
 
-def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):  # noqa: F811
+def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):
     lab.open("%load_ext nbfallback", "%agent playground").run(0)
     board = lab.run(1).locator(".nbf-panel")
     primary, backup = board.locator(".nbf-candidate").nth(0), board.locator(".nbf-candidate").nth(1)
@@ -24,6 +28,8 @@ def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):  # noqa:
     expect(backup).to_contain_text("streaming")
     expect(board).to_contain_text("fell back to sim/backup")
     expect(board.locator("tr", has_text="cfg:model")).to_contain_text("pin: sim/backup")
+    press("Hold")
+    expect(board).to_contain_text("keeps its claim")
     pid = int(re.search(r"held by process (\d+)", board.inner_text())[1])
 
     press("Start a second worker")
@@ -40,9 +46,45 @@ def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):  # noqa:
     expect(board).to_contain_text("although sim/primary is fine: the pin holds")
     expect(board).to_contain_text("Worker 3 finished the run")
     expect(primary.locator(".nbf-traffic")).to_have_text("1 request")
-    expect(board).to_contain_text("4 of 6")
+    expect(board).to_contain_text("4 of 6 seen")
     assert board.inner_text().count("ran look_up_order") == 1
 
     press("Close")
     expect(lab.output(1).locator(".nbf-snapshot")).to_be_visible()
     assert "the pin holds" in lab.save().cells[1].outputs[-1].data["text/plain"]
+
+
+@pytest.mark.parametrize(("front_end", "subshells"), [("lab", False), ("notebook", True)])
+def test_a_class_sees_each_step_and_each_stall_without_scrolling(lab_server, front_end, subshells):
+    with closing(Lab(lab_server, front_end, subshells)) as lab:
+        lab.open("%load_ext nbfallback\n%agent playground --pace 0.1").look(width=1280, height=720)
+        if front_end == "lab":
+            lab.page.evaluate("jupyterapp.shell.expandLeft()")
+        board = lab.run(0).locator(".nbf-panel")
+        primary, backup = board.locator(".nbf-candidate").nth(0), board.locator(".nbf-candidate").nth(1)
+
+        def expect_in_view(event):
+            expect(board.get_by_text(event)).to_be_in_viewport(ratio=0.95)
+            expect(primary.locator("select")).to_be_in_viewport(ratio=1)
+            expect(lab.button(board, "Start a second worker")).to_be_in_viewport(ratio=1)
+            expect(board.locator(".nbf-timeline .nbf-g").last).to_be_in_viewport()
+
+        primary.locator(".noUi-handle").press("End")
+        expect(primary).to_contain_text("too slow")
+        lab.button(board, "Step").dblclick()
+        expect_in_view("waits before step 2")
+        expect(board).to_contain_text("fell back to sim/backup")
+        expect(backup).to_contain_text("1 request")
+
+        lab.button(board, "Step").click()
+        expect(backup).to_contain_text("streaming")
+        backup.locator("select").select_option(label="stall")
+        expect(backup).to_contain_text("silent")
+        expect_in_view("Worker 1 stopped")
+
+        lab.button(board, "Heal").click()
+        lab.button(board, "Step").click()
+        expect_in_view("waits before step 3")
+        assert board.bounding_box()["height"] < 590
+        lab.button(board, "Close").click()
+        expect(lab.output(0).locator(".nbf-snapshot")).to_contain_text("dead process")

@@ -1,6 +1,7 @@
 """`%journal`: a journal's tables as DataFrames, and the inspector. It only ever opens a journal that exists."""
 
 import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
@@ -10,21 +11,22 @@ from nbfallback.errors import UsageError
 from nbfallback.flags import Flag, Options, Parser, split_line
 from nbfallback.journal import Journal
 from nbfallback.notebook.arguments import find_journal
+from nbfallback.notebook.inspector.snapshot import snapshot
 from nbfallback.notebook.inspector.state import InspectorState
-from nbfallback.notebook.inspector.views import snapshot
 from nbfallback.notebook.inspector.widget import Inspector
+from nbfallback.notebook.panel import dated
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import current_request, shows_widgets
 from nbfallback.run import Run
-from nbfallback.store.filters import RunFilter
+from nbfallback.store.filters import NO_BATCH, RunFilter
 from nbfallback.store.summary import summarise
 from nbfallback.text import did_you_mean
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "summary", "outcomes")
-_OF_ALL_RUNS = ("summary", "outcomes")
+TABLES = ("runs", "attempts", "tool_calls", "records", "messages", "claims", "batches", "summary", "outcomes")
+_OF_ALL_RUNS = ("batches", "summary", "outcomes")
 _HINTS = {"cost": " `%journal summary` has the costs.", "db": " Name a journal with --journal."}
 _WORDS = Flag("words", "[TABLE] [RUN]", f"{', '.join(TABLES)}; a run's id or variable", nargs="*")
 PARSER = Parser(
@@ -54,9 +56,7 @@ def journal_magic(settings: Settings, line: str) -> "DataFrame | None":
                 journal = Journal(variable)
         elif table is None:
             _refuse_mistyped_table(run_id)
-    if options.model is not None and not journal.count(model=options.model):
-        _require_model(journal, options.model)
-    filters = flags.values_given(options, flags.RUN_FILTERS)
+    filters = _filters(options, journal, settings.namespace, is_for_table=table is not None)
     if table:
         return _table(journal, table, run_id, filters, options.limit)
     _inspect(InspectorState(journal, RunFilter(**filters), run_id, _journal_flag(options.journal)), run_id)
@@ -66,7 +66,7 @@ def journal_magic(settings: Settings, line: str) -> "DataFrame | None":
 def _inspect(state: InspectorState, run_id: str | None) -> None:
     """Open the inspector where someone can use it, and elsewhere show its snapshot."""
     if not shows_widgets():
-        display(snapshot(state), raw=True)  # type: ignore[no-untyped-call]
+        display(dated(snapshot(state)), raw=True)  # type: ignore[no-untyped-call]
         return
     cell_id = current_request().get("metadata", {}).get("cellId")
     Inspector(state).show(place=cell_id or (state.journal.name, run_id))
@@ -108,6 +108,25 @@ def _refuse_mistyped_table(word: str) -> None:
     hint = _HINTS.get(word.rpartition(".")[2]) or did_you_mean(word, TABLES)
     if hint:
         raise UsageError(f"There is no table or run {word!r}.{hint}")
+
+
+def _filters(options: Options, journal: Journal, variables: Mapping[str, Any], is_for_table: bool) -> dict[str, Any]:
+    """A name that the journal does not have is taken for a typing mistake."""
+    filters = flags.values_given(options, flags.RUN_FILTERS)
+    if options.tried is not None and not journal.count(tried=options.tried):
+        _require_model(journal, options.tried)
+    if options.model is not None and not journal.count(model=options.model):
+        _require_model(journal, options.model)
+        if is_for_table:
+            print(f"{options.model} has answered no run. --tried finds the runs that asked it.")
+        else:  # The inspector's menu shows that this is what it lists.
+            filters.setdefault("tried", filters.pop("model"))
+    if options.batch not in (None, NO_BATCH) and not journal.count(batch=options.batch):
+        raise UsageError(f"No batch has {options.batch!r} as its id or in its name. `%journal batches` lists them.")
+    if options.related_to is not None:
+        variable = variables.get(options.related_to)
+        filters["related_to"] = journal[variable.id if isinstance(variable, Run) else options.related_to].id
+    return filters
 
 
 def _require_model(journal: Journal, model: str) -> None:
