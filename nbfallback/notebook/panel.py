@@ -11,7 +11,7 @@ from typing import ClassVar
 from markupsafe import Markup
 
 from nbfallback.errors import NbfallbackError
-from nbfallback.notebook.cell_output import _page_of as page_of
+from nbfallback.notebook.cell_output import page_of
 from nbfallback.notebook.styles import style_sheet
 from nbfallback.notebook.widgets import (
     Refresh,

@@ -46,9 +46,10 @@ class _Opening(msgspec.Struct, tag="nbfallback"):
     runs: int
 
 
-class _RunLine(msgspec.Struct, tag="run"):
+class _RunLine(msgspec.Struct, tag="run", omit_defaults=True):
     header: Header
     progress: Progress
+    stale: str | None = None
 
 
 _Line = _Opening | _RunLine | Record
@@ -97,7 +98,7 @@ def _lines_of(store: Store, run_id: str) -> list[_Line]:
         raise JournalError(f"Run {run_id!r} was deleted during the export, so nothing was exported. Try again.")
     status = "interrupted" if run.progress.status == "running" else run.progress.status
     # Whether a run was imported is a fact about one journal, so an export leaves it out.
-    return [_RunLine(replace(run.header, imported=0), replace(run.progress, status=status)), *run.records]
+    return [_RunLine(replace(run.header, imported=0), replace(run.progress, status=status), run.stale), *run.records]
 
 
 def _may_replace(target: Path) -> bool:
@@ -147,7 +148,8 @@ def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Im
     prompt_keys: dict[str | None, str] = {}
     added = []
     for _ in range(count):
-        header, progress, records = reader.run()
+        run, records = reader.run()
+        header, progress = run.header, run.progress
         request = records[0].entry
         assert isinstance(request, RequestEntry)
         key = prompt_keys[header.run_id] = prompt_key(request, prompt_keys.get(header.parent, ""))
@@ -165,6 +167,8 @@ def _import_one_export(db: Connection, reader: "_Reader", count: int, report: Im
             insert_records(db, run_id, records)
         except OverflowError:
             raise reader.refusal("this run holds a number that is too large") from None
+        if run.stale:
+            db.execute("UPDATE runs SET stale = ? WHERE run_id = ?", (run.stale, run_id))
         added.append((header, progress))
         report.added.append(run_id)
         if run_id != header.run_id:
@@ -233,13 +237,13 @@ class _Reader:
             raise JournalError(f"{self._path} is in format {line.format}, newer than {FORMAT}. Upgrade nbfallback.")
         return line.runs
 
-    def run(self) -> tuple[Header, Progress, list[Record]]:
+    def run(self) -> tuple[_RunLine, list[Record]]:
         run = self._next()
         if not isinstance(run, _RunLine):
             raise self.refusal("a run should start here" if run else "the file is cut short")
         if not (run.header.run_id.isprintable() and run.header.run_id.strip() and run.progress.seq > 0):
             raise self.refusal("the run has no usable id, or no records")
-        return run.header, run.progress, list(self._records(run.progress.seq))
+        return run, list(self._records(run.progress.seq))
 
     def _records(self, count: int) -> Iterator[Record]:
         keys: set[str] = set()

@@ -119,30 +119,3 @@ def recent_models(store: Store, limit: int) -> list[str]:
     sql = "SELECT model FROM runs WHERE model IS NOT NULL ORDER BY created_at DESC LIMIT ?"
     with store.driver.reading() as db:
         return [model for (model,) in db.query(sql, [limit])]
-
-
-class RunSummary(NamedTuple):
-    """What a batch needs to know of a row's run, short of reading its records."""
-
-    run_id: str
-    line: str
-    status: Status
-    updated_at: float
-    cost: float | None
-    model: str | None
-    text: str | None
-    simulated: int
-    steps: int
-    finish_reason: str | None
-
-
-def summaries_of_lines(store: Store, lines: list[str]) -> list[RunSummary]:
-    """Of these runs, and of their branches."""
-    marks = ", ".join("?" * len(lines))
-    select = """SELECT runs.run_id, line, status, updated_at, runs.cost, model, text, simulated, steps, last.outcome
-        FROM runs LEFT JOIN records AS last ON last.run_id = runs.run_id AND last.key = 'step:' || steps || ':response'
-        """
-    with store.driver.reading() as db:
-        rows = db.query(f"{select} WHERE runs.run_id IN ({marks})", lines)
-        rows += db.query(f"{select} WHERE line <> runs.run_id AND line IN ({marks})", lines)
-    return [RunSummary(*row) for row in rows]

@@ -77,6 +77,7 @@ class _AttemptRow(NamedTuple):
     injected: bool
     simulated: bool
     started_at: float
+    note: str | None
 
 
 def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
@@ -102,6 +103,7 @@ def attempts(store: Store, run_id: str | None = None) -> "DataFrame":
             attempt.injected,
             attempt.simulated,
             attempt.started_at,
+            attempt.note,
         )
         rows.append(row)
     return frame(_AttemptRow._fields, rows)
