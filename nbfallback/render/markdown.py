@@ -82,6 +82,7 @@ def markdown(text: str) -> Markup:
     source = _Source(shown)
     if _SYNTAX.search(shown) and _is_affordable(source.text):
         html = _parser().render(source.text, {"source": source})
+        html = html.replace(r"\]</span><br>", r"\]</span>")  # A displayed formula has ended its line already.
     else:
         html = f'<div style="{_BLOCK};white-space:pre-wrap">{escape(shown)}</div>'
     if rest > 0:

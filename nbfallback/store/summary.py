@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from nbfallback.store.driver import Connection
-from nbfallback.store.filters import Condition, is_one_of
+from nbfallback.store.filters import is_one_of
 from nbfallback.store.store import Store
 
 NOT_FAILURES = ("ok", "cancelled", "skipped")
@@ -52,6 +52,13 @@ class Summary(NamedTuple):
     outcomes: list[OutcomeCount]
 
 
+class _Source(NamedTuple):
+    """The part of a query that says which attempts it is about."""
+
+    sql: str
+    parameters: Sequence[str]
+
+
 class _Totals(NamedTuple):
     """For one model and one outcome."""
 
@@ -68,25 +75,29 @@ class _Totals(NamedTuple):
 
 def summarise(store: Store, run_ids: Sequence[str] | None = None) -> Summary:
     """Over all runs it is answered from indexes, but for a look at each attempt that was cancelled."""
-    scope = Condition("1 = 1") if run_ids is None else is_one_of("run_id", run_ids)
+    source = _Source("attempts", ())
+    if run_ids is not None:
+        # The limit makes SQLite look these runs up first. It would otherwise walk an index of all attempts.
+        of_runs = is_one_of("run_id", run_ids)
+        source = _Source(f"(SELECT * FROM attempts WHERE {of_runs.sql} LIMIT {2**62}) AS attempts", run_ids)
     with store.driver.reading() as db:
         rows = db.query(
             f"""SELECT model, outcome, count(*), coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0),
                 coalesce(sum(cost), 0), count(cost), count(first_output), avg(first_output)
-            FROM attempts WHERE {scope.sql} GROUP BY model, outcome""",
-            scope.parameters,
+            FROM {source.sql} GROUP BY model, outcome""",
+            source.parameters,
         )
         totals = sorted(_Totals(*row) for row in rows)  # Databases differ in how they order text.
-        models = [_summarise_model(db, scope, list(group)) for _, group in groupby(totals, attrgetter("model"))]
+        models = [_summarise_model(db, source, list(group)) for _, group in groupby(totals, attrgetter("model"))]
     return Summary(models, [OutcomeCount(each.model, each.outcome, each.attempts) for each in totals])
 
 
-def _summarise_model(db: Connection, scope: Condition, totals: list[_Totals]) -> ModelSummary:
+def _summarise_model(db: Connection, source: _Source, totals: list[_Totals]) -> ModelSummary:
     model, by_outcome = totals[0].model, {each.outcome: each for each in totals}
 
     def select(column: str, condition: str, ending: str = "") -> list[float]:
-        sql = f"SELECT {column} FROM attempts WHERE {scope.sql} AND model = ? AND {condition} {ending}"
-        return [value for (value,) in db.query(sql, [*scope.parameters, model])]
+        sql = f"SELECT {column} FROM {source.sql} WHERE model = ? AND {condition} {ending}"
+        return [value for (value,) in db.query(sql, [*source.parameters, model])]
 
     def percentile(share: float, column: str, condition: str, count: int, others: Sequence[float] = ()) -> float | None:
         """Of the column's `count` values and the `others`. Only the values that are near the place are read."""

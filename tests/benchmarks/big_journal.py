@@ -18,6 +18,9 @@ import time
 from msgspec.structs import replace
 
 from nbfallback import Agent, Journal, with_model_fallback
+from nbfallback.notebook.inspector.snapshot import snapshot
+from nbfallback.notebook.inspector.state import InspectorState
+from nbfallback.store.filters import RunFilter
 from nbfallback.store.records import AttemptEntry
 from nbfallback.store.store import insert_records, insert_run
 
@@ -94,7 +97,9 @@ def main():
         print(f"{records:,} records in {runs:,} runs, {journal.size() / 1e6:,.0f} MB")
         opened = (subprocess.check_output([sys.executable, "-c", OPENING, where]) for _ in range(5))
         report("open the inspector, with its summary", [tuple(map(float, each.split())) for each in opened])
+        own = RunFilter(run_ids=list(journal.runs(newest_first=True, limit=1000)["run_id"]))
         for what, work in {
+            "what a kernel saves of its 1,000 runs": lambda: snapshot(InspectorState(journal, own)),
             "the first page": lambda: journal.runs(newest_first=True, limit=10),
             "the last page": lambda: journal.runs(newest_first=True, limit=10, offset=max(runs - 10, 0)),
             "count by status": lambda: journal.count(status="paused"),

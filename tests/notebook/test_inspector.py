@@ -12,6 +12,7 @@ from nbfallback.notebook.inspector import TABLES
 from nbfallback.notebook.inspector.run_pane import CONVERSATION, FORK, RECORDS
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.inspector.widget import SUMMARY, Inspector
+from nbfallback.notebook.playground import Playground
 from nbfallback.simulator import call, simulate
 from nbfallback.store.filters import RunFilter
 from tests.notebook.test_card import Inert
@@ -204,6 +205,26 @@ def test_a_fork_that_could_not_run_is_refused_before_anything_is_written(page, u
         shown.find(description=f"Fork: ask step {shown.inspector.state.step} again").click()
         assert reason in shown.html
     assert journal.count() == 13
+
+
+def test_a_fork_can_be_given_an_alias(shell, page):
+    shell.run("%agent alias cheap sim/echo")
+    shown = page(journals.fill("j.db"), "city-0")
+    shown.tab(FORK)
+    shown.find(placeholder="Another model, such as sim/ok (optional)").value = "cheap"
+    shown.find(description="Fork: ask step 1 again").click()
+    assert "by sim/echo" in shown.html
+
+
+def test_it_notices_that_a_worker_has_died(page):
+    with Playground(pace=0) as board:
+        board.run(hold_at=2)
+        shown = page(board.journal)
+        assert "running" in shown.listed[0]
+        board.crash()
+        shown.refresh()
+        assert "interrupted" in shown.listed[0]
+        assert "Running" not in shown.html
 
 
 def test_the_pane_follows_the_list_and_a_click_answers_the_run_that_it_was_on(page):

@@ -85,6 +85,6 @@ def test_a_class_sees_each_step_and_each_stall_without_scrolling(lab_server, fro
         lab.button(board, "Heal").click()
         lab.button(board, "Step").click()
         expect_in_view("waits before step 3")
-        assert board.bounding_box()["height"] < 590
+        assert board.bounding_box()["height"] < 599  # what JupyterLab shows of a notebook
         lab.button(board, "Close").click()
         expect(lab.output(0).locator(".nbf-snapshot")).to_contain_text("dead process")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from nbfallback.notebook.inspector import views
-from nbfallback.notebook.inspector.controls import Menu
 from nbfallback.notebook.inspector.listing import BatchHeading, ListedRun
+from nbfallback.notebook.inspector.menu import Menu
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
 from nbfallback.notebook.panel import Panel
 from nbfallback.notebook.widgets import Widget, button, close, column, html, make, row, set_visible

@@ -33,7 +33,8 @@ class ListedRun(NamedTuple):
     title: str
     relation: str
     """How it came from another run, such as "fork", if it did."""
-    is_nested: bool
+    depth: int
+    """One for being in a batch, and one for being under its origin."""
     is_extra: bool
     """It is not one of the page's runs. It is listed as their origin, or because it is open."""
 
@@ -69,7 +70,7 @@ def entries_of(store: Store, families: list[list[RunRow]], page: Sequence[RunRow
                     status=_status(store, row),
                     title=own_words or row.prompt,
                     relation=_relation(row),
-                    is_nested=row is not family[0],
+                    depth=bool(batch) + (row is not family[0]),
                     is_extra=row.run_id not in on_page,
                 )
                 entries.append(listed)

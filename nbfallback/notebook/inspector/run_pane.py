@@ -11,8 +11,8 @@ from nbfallback.errors import NbfallbackError, RunPausedError
 from nbfallback.notebook.buttons import DOUBLE_CLICK_SECONDS, DecisionButtons, has_buttons
 from nbfallback.notebook.inspector import views
 from nbfallback.notebook.inspector.comparison import compare
-from nbfallback.notebook.inspector.controls import Menu
 from nbfallback.notebook.inspector.listing import ListedRun, is_replaced
+from nbfallback.notebook.inspector.menu import Menu
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.panel import Panel
 from nbfallback.notebook.widgets import button, close, column, html, make, row, set_visible

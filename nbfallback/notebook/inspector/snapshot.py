@@ -60,4 +60,4 @@ def _entry_line(state: InspectorState, entry: BatchHeading | ListedRun) -> str:
     about = f"{entry.status.label.lower():11} {one_line(row.run_id, 40):16}  {model_name(row.model or '-')}"
     tags = [tag for tag in (entry.relation, "stale" if row.stale else "") if tag]
     title = ": ".join(filter(None, [", ".join(tags), one_line(entry.title, 50)]))
-    return f"{pointer} {entry.status.symbol} {about}  {'↳ ' if entry.is_nested else ''}{title}"
+    return f"{pointer} {entry.status.symbol} {about}  {'  ' * entry.depth}{title}"

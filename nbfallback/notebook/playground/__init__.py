@@ -103,7 +103,7 @@ class _Board(Panel):
         # The heights add up to what JupyterLab shows of a notebook on a projector of 720 lines.
         events = self._pane(lambda: board.events(log.lines[-_MOST_LINES:], height=120))
         timeline = self._pane(lambda: board.timeline(log, height=84))
-        journal = self._pane(lambda: _journal(controller, height=172))
+        journal = self._pane(lambda: _journal(controller, height=160))
         self.assemble(
             [html(board.title(DEADLINE), "grow")],
             self._pane(lambda: board.hint(log, LESSONS)),

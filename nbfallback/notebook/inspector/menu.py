@@ -1,9 +1,11 @@
-"""Controls whose value both the user and the journal can change."""
+"""A menu whose options come from the journal."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from nbfallback.notebook.widgets import make
+
+MOST_OPTIONS = 300
 
 
 class Menu:
@@ -18,6 +20,7 @@ class Menu:
     def show(self, labels: Mapping[Any, str], chosen: Hashable) -> None:
         """The widget is set only after a change, or that would undo a choice that is waiting for the kernel."""
         labels = self._labels | dict(labels)
+        labels = {value: labels[value] for at, value in enumerate(labels) if at < MOST_OPTIONS or value == chosen}
         if (labels, chosen) != (self._labels, self._chosen):
             with self.widget.hold_sync():
                 if labels != self._labels:
