@@ -18,7 +18,7 @@ from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
 from nbfallback.providers.registry import default_model
 from nbfallback.providers.settings import read_settings
-from nbfallback.run import AsyncRunStream, Run, RunStream, execute, execute_blocking, warn_about
+from nbfallback.run import Run, execute, execute_blocking, warn_about
 from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, PinMode, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
 from nbfallback.runner.identity import propose, require_same
@@ -27,6 +27,7 @@ from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.reuse import leads_to
 from nbfallback.runner.session import current_session
 from nbfallback.store.queries import has_run
+from nbfallback.streams import AsyncRunStream, RunStream
 from nbfallback.text import did_you_mean, plural, well_formed
 from nbfallback.tools import Tool
 from nbfallback.tools.functions import Toolbox, make_toolbox

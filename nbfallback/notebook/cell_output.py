@@ -209,6 +209,7 @@ class LiveOutput:
 
     def start(self) -> None:
         self._output.reserve()
+        self._output.drop_error()
         self._thread.start()
 
     def stop(self) -> None:

@@ -23,6 +23,7 @@ _on_arrival: dict[str, Callable[[], object]] = {}
 """By the id of a button."""
 _queued: dict[str, Callable[[], object] | None] = {}
 """The buttons whose click has arrived and waits for the kernel, each with what is to be done after that."""
+_on_cell_request: set[Callable[[dict[str, Any]], object]] = set()
 _worker = ThreadPoolExecutor(1, "nbfallback-clicks")
 
 
@@ -41,6 +42,12 @@ def listen(button: Any, on_click: Callable[[], object], on_arrival: Callable[[],
 
     button.on_click(handle)
     _on_arrival[button_id] = partial(context.run, on_arrival)
+    _watch_messages(_kernel())
+
+
+def listen_for_cells(on_arrival: Callable[[dict[str, Any]], object]) -> None:
+    """If the kernel allows it, pass on each request to run a cell as it arrives. `on_arrival` must be quick."""
+    _on_cell_request.add(on_arrival)
     _watch_messages(_kernel())
 
 
@@ -98,21 +105,23 @@ def _watch_messages(kernel: Any) -> None:
         return
 
     def receive(frames: list[Any]) -> Any:
-        if _on_arrival:
+        if _on_arrival or _on_cell_request:
             with suppress(Exception):  # The kernel must get every message, and reports one that it can't read.
-                _notice_click(kernel.session, frames)
+                _notice(kernel.session, frames)
         return kernel.shell_channel_thread_main(frames)
 
     kernel.shell_stream.io_loop.add_callback(kernel.shell_stream.on_recv, receive, copy=False)
 
 
-def _notice_click(session: Any, frames: list[Any]) -> None:
+def _notice(session: Any, frames: list[Any]) -> None:
     _, parts = session.feed_identities(frames, copy=False)
     message = session.deserialize(parts, content=False, copy=False)  # This checks its signature.
-    if message["msg_type"] != "comm_msg":
-        return
     content = session.unpack(message["content"])
-    with _lock:
-        if content["data"] == _CLICK and content["comm_id"] in _on_arrival:
-            _queued.setdefault(content["comm_id"], None)
-            _worker.submit(_on_arrival[content["comm_id"]])
+    if message["msg_type"] == "execute_request":
+        for listener in _on_cell_request.copy():
+            listener({**message, "content": content})
+    elif message["msg_type"] == "comm_msg" and content["data"] == _CLICK:
+        with _lock:
+            if on_arrival := _on_arrival.get(content["comm_id"]):
+                _queued.setdefault(content["comm_id"], None)
+                _worker.submit(on_arrival)

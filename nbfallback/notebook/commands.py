@@ -17,7 +17,6 @@ from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.messages import Media
 from nbfallback.notebook import arguments
 from nbfallback.notebook.cell_text import refuse_flags_at_the_end, split_cell
-from nbfallback.notebook.display import RunDisplay
 from nbfallback.notebook.displays import open_displays
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.settings import Settings
@@ -104,7 +103,7 @@ def _ask_once(
         return
     stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=after, attach=attach)
     extras = Extras(options.format, tuple(notes), variable=options.out)
-    RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
+    open_displays().show(agent, stream, variable, extras, bool(options.background))
 
 
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
@@ -271,7 +270,7 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
             raise UsageError(f"Your answer is recorded. {error}") from None
         raise
     extras = Extras(options.format or settings.format, variable=options.out)
-    RunDisplay(agent, variable, extras, bool(options.background)).show(stream)
+    open_displays().show(agent, stream, variable, extras, bool(options.background))
 
 
 def _run_to_resume(settings: Settings, options: Options, name: str) -> Run:

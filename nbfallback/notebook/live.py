@@ -127,7 +127,7 @@ class LiveState:
         self._tool_being_written = ""
         self._wait: _Wait | None = None
         self.held_since: float | None = None
-        """Set while a write waits until the kernel can say whether Stop was clicked."""
+        """Set while a write waits until the kernel can say whether the run is still wanted."""
 
     def recall(self, steps: Sequence[Step]) -> None:
         """Take in what a resumed run had done before."""
@@ -225,7 +225,7 @@ class LiveState:
     def _activity_between_attempts(self) -> tuple[str, str]:
         now, wait, held_since = time.time(), self._wait, self.held_since
         if held_since and now > held_since + TICK_SECONDS:
-            return "Holding", "a write until the running cell ends, since this kernel can't hear Stop before then"
+            return "Holding", "a write until the running cell has ended, in case you have stopped this run"
         if wait is None:
             return "Working", ""
         return wait.verb, f"{wait.reason} · {ceil(wait.until - now)} s left" if wait.until > now else wait.reason

@@ -11,8 +11,9 @@ from nbfallback.errors import RunUnfinishedError
 from nbfallback.events import Event, RunStarted, ToolEnded, ToolStarted
 from nbfallback.notebook import clicks, figures, widgets
 from nbfallback.notebook.live import LiveState
-from nbfallback.run import Run, RunStream
+from nbfallback.run import Run
 from nbfallback.runner.context import Gate
+from nbfallback.streams import RunStream
 
 
 class RunWatcher(Gate):
@@ -61,14 +62,14 @@ class RunWatcher(Gate):
             figures.after_tool()
 
     async def before_write(self) -> None:
-        if self._has_stop_button:
-            self.state.held_since = time.time()
-            try:
+        self.state.held_since = time.time()
+        try:
+            if self._has_stop_button:
                 await clicks.all_heard()
-            finally:
-                self.state.held_since = None
-        while self.is_unseen and not self._has_ended:
-            await anyio.sleep(0.02)
+            while self.is_unseen and not self._has_ended:
+                await anyio.sleep(0.02)
+        finally:
+            self.state.held_since = None
         if self._has_ended:  # A tool's thread can't be stopped, and may have started another run.
             raise RunUnfinishedError("The run that this one works for was stopped, so it begins no write.")
 

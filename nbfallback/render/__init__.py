@@ -13,7 +13,6 @@ from nbfallback.render.conversation import request_view
 from nbfallback.render.style import LONGEST_TEXT, date, duration, excerpt, model_name
 from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import (
-    STATUSES,
     Bar,
     CallView,
     CardView,
@@ -22,6 +21,7 @@ from nbfallback.render.view import (
     Timeline,
     as_of,
     card_view,
+    is_settled,
     present_state,
 )
 from nbfallback.runner.view import RunView
@@ -37,12 +37,13 @@ _ACTIVE_MARKDOWN = re.compile(r"<[A-Za-z/!?]|!\[|\]\(|\]:|\$|\\[(\[]|\\begin")
 
 
 def mimebundle(run: RunView, extras: Extras | None = None) -> Bundle:
-    """A run's card. That of an unfinished run is dated, since nothing may be left to update a saved copy."""
+    """A run's card. One that may not stay true is dated, since nothing may be left to update a saved copy."""
+    run = RunView(run.recorder, run.config, run.info)
     card = card_view(run, extras)
-    if card.status != STATUSES["done"]:
+    if not is_settled(run):
         now = time.time()
         card = card._replace(dateline=f"{as_of(now)} {present_state(card.run_id)}")
-        if card.status == STATUSES["running"]:
+        if run.status == "running":
             card = card._replace(byline=f"{card.byline} · as of {date(now)}".strip())
     html = macros(CARD).run_card(card)
     return {"text/plain": as_text(card), "text/markdown": _as_markdown(card), "text/html": str(html)}

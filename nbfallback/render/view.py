@@ -218,6 +218,11 @@ def status_mark(run: RunView) -> Mark:
     return STATUSES["paused" if run.pending and run.status == "interrupted" else run.status]
 
 
+def is_settled(run: RunView) -> bool:
+    """Whether its card will stay true. A write that failed may yet be tried again."""
+    return run.status == "done" and not run.failed_calls
+
+
 def as_of(at: float) -> str:
     """Opens a sentence about something that may have changed by the time that saved output is read."""
     return f"This is how it stood on {date(at)}."

@@ -1,5 +1,6 @@
 """What becomes of a card after its cell has ended, in a real kernel."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -137,6 +138,37 @@ def test_a_background_run_stops_when_its_cell_no_longer_shows_it(kernel, second)
     assert sent(HERE) == []
 
 
+def test_an_edit_that_waits_in_the_queue_already_keeps_the_old_run_from_writing(kernel):
+    kernel.run(f"{IN_BACKGROUND}old", cell_id="one")
+    kernel.until(Path("at-go").exists)
+    keep_busy(kernel)
+    edited = kernel.start(f"{IN_BACKGROUND}new", cell_id="one")
+    Path("go").touch()
+    kernel.until(lambda: "Holding" in kernel.live or sent(HERE))
+    Path("free").touch()
+    kernel.until(lambda: "Posted" in edited.text)
+    assert sent(HERE) == ["new"]
+
+
+def test_the_card_of_a_failed_write_follows_its_retry(kernel):
+    kernel.run(
+        """
+from nbfallback import ToolError
+def post(to: str):
+    if not Path("up").exists():
+        raise ToolError("The server is down")
+    return note(to)
+once = simulate(call("post", to="ada"), "It was {result}")
+"""
+    )
+    cell = kernel.run("%%agent once --tools post:write -o a\nGo")
+    assert "write failed" in cell.text
+    assert "how it stood on" in cell.text
+    kernel.run("Path('up').touch(); first = a; Journal()[a.id].retry()")
+    assert "It was delivered" in cell.text
+    assert kernel.value("a.text, len(first.failed_calls)") == ("It was delivered", 1)
+
+
 def test_an_unchanged_background_cell_attaches_unless_its_data_has_changed(kernel):
     kernel.run("who = 'yan'")
     kernel.run(IN_BACKGROUND + "{who}", cell_id="one")
@@ -188,3 +220,6 @@ def test_a_wait_is_shown_with_its_reason_and_counts_down(kernel):
     kernel.until(lambda: "after 429 rate limit from sim/busy" in kernel.live)
     first = kernel.live.partition(" s left")[0][-2:]
     kernel.until(lambda: " s left" in kernel.live and f"{first} s left" not in kernel.live)
+    kernel.run("%%agent sim/ok --rpm 1\nOne")
+    kernel.run("%%agent sim/ok --rpm 1 --background\nTwo")
+    kernel.until(lambda: re.search(r"for sim/ok: [^<]+ · \d+ s left", kernel.live))

@@ -24,6 +24,7 @@ FRONT_ENDS = [("lab", False), ("lab", True), ("notebook", False), ("notebook", T
 """Each front end, and whether it sends a widget's messages to a subshell."""
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
     "docmanager-extension/plugin": {"autosave": False},
     "apputils-extension/themes": {"adaptive-theme": True},
 }
@@ -109,12 +110,7 @@ class Lab:
             self._open_in_lab(path, kernel)
         else:
             self._open_in_notebook(path)
-        self.page.evaluate(
-            """async () => {
-                await panel.context.ready;
-                panel.content.notebookConfig = {...panel.content.notebookConfig, windowingMode: "none"};
-            }"""
-        )
+        self.page.evaluate("panel.context.ready")
         if kernel:
             self.page.wait_for_function("panel.sessionContext.session?.kernel?.connectionStatus === 'connected'")
         if kernel and cells:  # a kernel that was there before may be too busy to answer

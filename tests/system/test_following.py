@@ -47,6 +47,7 @@ def test_a_card_follows_decisions_made_anywhere_also_after_a_reload(notebook):
     page.run(2)
     shows(output, "Paused", 'Approved, and not run yet: send(to="ada"). It will run once the other calls')
     expect(page.button(output, "Approve")).to_have_count(1)
+    expect(output.locator(".nbf-card")).to_have_count(1)
 
     page.save()
     page.reload()

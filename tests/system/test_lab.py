@@ -6,7 +6,7 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from tests.support import mail
-from tests.support.lab import lab, lab_server  # noqa: F401
+from tests.support.lab import Lab, lab, lab_server  # noqa: F401
 from tests.support.upstream import HANG, Upstream, answer, refusal, stream, text, whole
 
 SETUP = """%load_ext nbfallback
@@ -35,6 +35,7 @@ def pay():
 
 mailer = simulate(call("send", to="ada"), "The mail was {result}")
 """
+button = Lab.button
 
 
 @pytest.fixture
@@ -45,10 +46,6 @@ def notebook(lab):  # noqa: F811
         return lab
 
     return open_with
-
-
-def button(output, name):
-    return output.get_by_role("button", name=name, exact=True)
 
 
 def test_text_streams_and_an_interrupted_cell_resumes(notebook):
@@ -150,10 +147,13 @@ def test_a_saved_notebook_shows_its_cards_untrusted_with_no_kernel(notebook):
         "%%agent sim/429,model --tools echo\nHi",
         "%%agent mailer --tools send\nGo",
         "%%agent sim/401\nHi",
+        "%%agent mailer --tools send\nGo on",
         setup="model = simulate(call('echo', value='seven'), 'It costs $5, not $10', latency=0.3)",
     )
-    for index in (1, 2, 3):
+    for index in (1, 2, 3, 4):
         expect(page.run(index).locator(".nbf-card")).to_be_visible()
+    button(page.output(4), "Approve").click()
+    expect(page.output(4)).to_contain_text("The mail was delivered")
     saved = page.save()
     saved.metadata.title = "Changed, so that its signature no longer holds"
     for cell in saved.cells:
@@ -166,9 +166,11 @@ def test_a_saved_notebook_shows_its_cards_untrusted_with_no_kernel(notebook):
         for phrase in phrases:
             expect(page.output(index).locator(".nbf-card")).to_contain_text(phrase)
     assert page.output(1).locator(".nbf-g").nth(2).bounding_box()["width"] > 20
+    expect(page.output(4)).to_contain_text("The mail was delivered")
+    expect(page.output(4)).not_to_contain_text("RunPausedError")
     expect(page.page.locator(".jp-Notebook")).not_to_contain_text("Error displaying widget")
     page.page.set_content(HTMLExporter().from_notebook_node(saved)[0])
-    expect(page.page.locator(".nbf-card:visible")).to_have_count(3)
+    expect(page.page.locator(".nbf-card:visible")).to_have_count(4)
 
 
 def test_markup_from_outside_is_inert_and_loads_nothing(notebook):
