@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from nbfallback.messages import Citation, Document, Image, Message, Part, Request, Text, ToolCall, ToolResult
-from nbfallback.render.style import BLUE, GREEN, LONGEST_TEXT, RED
+from nbfallback.render.style import BLUE, GREEN, LONGEST_TEXT, RED, model_name
 from nbfallback.render.view import MOST_SOURCES, Mark, call_view
 from nbfallback.runner.state import State
 from nbfallback.runner.view import RunView
@@ -50,7 +50,7 @@ def run_conversation(run: RunView, last_step: int) -> tuple[Turn | str, ...]:
     return _bounded([*turns, *_turns_of(run.state, last_step)], run.state.request.system)
 
 
-def _turns_of(state: State, last_step: int) -> Iterator[Turn]:
+def _turns_of(state: State, last_step: int) -> Iterator[Turn | str]:
     """Unlike the messages that the model gets, these say where each result came from."""
     yield _turn(state.request.prompt)
     for step in state.steps[:last_step]:
@@ -63,7 +63,9 @@ def _turns_of(state: State, last_step: int) -> Iterator[Turn]:
                 results += [_part(media, "tool") for media in call.result.media]
         if results:
             yield Turn("tool", _first_parts(results))
-        if step.repair:
+        if step.is_rejected and step.response:
+            yield f"{model_name(step.response.model)} was passed over, and no other model was shown that reply."
+        elif step.repair:
             yield Turn("user", (PartView("text", step.repair),))
 
 

@@ -29,7 +29,7 @@ _FORMULA = re.compile(
         (?:[^\\`]|\\(?!(?:begin|end)\{{(?P=name)\}}).)*+\\end\{{(?P=name)\}})""",
     re.VERBOSE | re.DOTALL,
 )
-_UNFINISHED = re.compile(r"(?:\$\$\s|\\\[\s|\\begin)[^`]*+\Z")
+_UNFINISHED = re.compile(r"(?:(?:\$\$|\\\[)(?=[ \t]*(?:\n|\Z)|.*[\\^_={])|\\begin)[^`]*+\Z")
 _TEX_SIGN = re.compile(r"[\\^_={}<>+]")
 _TEX_WORDS = re.compile(
     r"\\(?:text|mathrm|operatorname)\w*\{[^{}]*\}|\\[A-Za-z]+|\b(?:sin|cos|tan|log|exp|max|min|mod)\b"
@@ -98,19 +98,21 @@ def _has_words(tex: str) -> bool:
 def _is_inline_maths(before: str, tex: str, after: str) -> bool:
     """Whether two dollar signs enclose a formula, and are not two prices or two variables of a shell."""
     has_sign = bool(_TEX_SIGN.search(tex))
+    if re.match(r" ?\\[A-Za-z]", tex):
+        return True
     if tex != tex.strip():  # Some models pad both ends, as in "$ x^2 $".
         is_padded = tex[0].isspace() and tex[-1].isspace()
         is_short_name = len(tex.strip()) < 8 and tex.strip()[:1].isalpha()
         is_beside_amount = before.rstrip()[-1:].isdigit() or after.strip()[:1].isdigit()
-        return is_padded and (
-            "\\" in tex or ((has_sign or is_short_name) and not is_beside_amount and not _has_words(tex))
-        )
+        is_plain_formula = (has_sign or is_short_name) and not is_beside_amount and not _has_words(tex)
+        return is_padded and ("\\" in tex or is_plain_formula)
+    is_sentence = _has_words(tex) and (tex[0].isdigit() or tex.count(" ") > 4)
     signs_of_text = (
         after[:1].isdigit(),  # $5-$6
-        after[:1].isalpha() and tex[-1] in "/:;,.-–—*",  # $HOME/$USER
+        after[:1].isalpha() and tex[-1] in "/:;,.-=&*\N{EN DASH}\N{EM DASH}",  # $HOME/$USER
         before[-1:].isalnum() and before[-1:].isascii() and tex[0].isalnum(),  # US$5, df$price
         tex[0] in "),;:/\"'*" or tex[-1] in '("/',  # Price ($), cost ($)
-        not has_sign and ("\n" in tex or (" " in tex and _has_words(tex))),  # $5 here and 6$ there
+        not has_sign and ("\n" in tex or is_sentence),  # $5 here and 6$ there
     )
     return not any(signs_of_text)
 

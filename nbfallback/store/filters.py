@@ -11,7 +11,7 @@ from nbfallback.errors import UsageError
 from nbfallback.store.groups import FAMILY, find_batches, first_ancestors, first_rows
 from nbfallback.store.records import Status
 from nbfallback.store.retention import parse_age
-from nbfallback.store.store import Store, read_claims
+from nbfallback.store.store import ClaimState, Store
 from nbfallback.text import clip, did_you_mean, well_formed
 
 When = date | timedelta | str
@@ -119,9 +119,11 @@ def _has_status(store: Store, status: str) -> Condition:
     """A worker that was killed had no chance to say so, or to ask about the write that it had begun."""
     if status in ("done", "failed"):
         return Condition("status = ?", [status])
+    # An index has the runs that wrote, and only those can be in doubt.
+    among = "wrote = 1" if status == "paused" else "1 = 1"
     with store.driver.reading() as db:
-        claims = read_claims(db)
-    is_live = is_one_of("run_id", sorted(store.live_runs(claims)))
+        rows = db.query(f"SELECT {', '.join(ClaimState._fields)} FROM runs WHERE owner IS NOT NULL AND {among}")
+    is_live = is_one_of("run_id", sorted(store.live_runs(ClaimState(*row) for row in rows)))
     if status == "running":
         return is_live
     if status == "interrupted":

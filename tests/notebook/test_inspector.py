@@ -337,6 +337,12 @@ def test_a_write_in_doubt_is_paused_and_its_supplied_result_says_so(page):
     assert "charge supplied by you → done by phone" in Inert(shown.body).text
 
 
+def test_a_reply_that_a_cascade_passed_over_says_so(page):
+    models = [simulate("many", "lots", "heaps", name="cheap"), simulate('{"value": 3}', name="strong")]
+    Agent(with_model_fallback(models, fall_back_on=["invalid_output"]), output=int, journal="j.db").run("How many?")
+    assert "sim/cheap was passed over" in page(Journal("j.db")).body
+
+
 def test_a_comparison_shows_differences_however_far_in_they_are(page):
     journal, filler = Journal("j.db"), "".join(f"Sentence {number} is the same. " for number in range(900))
     for name, start, end in [("a", "Tea", "cheap"), ("b", "Cake", "dear")]:

@@ -44,6 +44,10 @@ def formulas(page):
         ("$`a_1`$", r"\(a_1\)"),
         ("**$x$**", r"\(x\)"),
         ("the $n$th", r"\(n\)"),
+        (r"2$\times$3", r"\(\times\)"),
+        (r"an angle $\alpha $ of", r"\(\alpha\)"),
+        ("$P(rain | cloudy)$", r"\(P(rain | cloudy)\)"),
+        ("cost=$5, profit=$x$", r"\(x\)"),
         ("H$_2$O", r"\(_2\)"),
         ("of $2x - 1$,", r"\(2x - 1\)"),
         ("$5, and $x$ is", r"\(x\)"),
@@ -76,6 +80,7 @@ def test_a_formula_is_typeset_whole(text, expected):
         "rated $$ and the other $$$",
         "Luigi: $$\nMario: $$",
         "$5\nand 6$",
+        "$$ is moderate\n$$$ is dear",
     ],
 )
 def test_money_and_variables_are_left_as_they_are(text):
@@ -108,7 +113,7 @@ def test_escaped_brackets_are_text():
     assert Inert(markdown(r"See \[1\] \[citation needed\], \$5")).text.strip() == "See [1] [citation needed], $5"
 
 
-@pytest.mark.parametrize("opening", ["$$", r"\[", r"\begin{align}"])
+@pytest.mark.parametrize("opening", ["$$", "$$x =", r"\[", r"\begin{align}"])
 def test_a_formula_that_is_still_arriving_keeps_its_signs(opening):
     assert f"{opening}\na\n- b\n=" in Inert(markdown(f"So:\n{opening}\na\n- b\n=")).text
 
