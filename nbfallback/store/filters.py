@@ -11,7 +11,7 @@ from nbfallback.errors import UsageError
 from nbfallback.store.groups import FAMILY, find_batches, first_ancestors, first_rows
 from nbfallback.store.records import Status
 from nbfallback.store.retention import parse_age
-from nbfallback.store.store import ClaimState, Store
+from nbfallback.store.store import ClaimState, Store, read_claims
 from nbfallback.text import clip, did_you_mean, well_formed
 
 When = date | timedelta | str
@@ -22,7 +22,8 @@ NO_BATCH = "none"
 LONGEST_SEARCH = 1000
 _SEARCHED = "run_id || ' ' || prompt || ' ' || coalesce(text, '') || ' ' || coalesce(error, '')"
 _LITERAL = str.maketrans({"!": "!!", "%": "!%", "_": "!_", "\0": "\ufffd"})
-_IN_DOUBT = """wrote = 1 AND EXISTS (
+_UNFINISHED_WRITES = f"""SELECT {", ".join(ClaimState._fields)} FROM runs
+WHERE wrote = 1 AND status NOT IN ('done', 'paused') AND EXISTS (
     SELECT 1 FROM records AS call WHERE call.run_id = runs.run_id AND kind = 'intent' AND effect = 'write'
     AND NOT EXISTS (
         SELECT 1 FROM records AS later WHERE later.run_id = call.run_id AND later.step = call.step
@@ -119,17 +120,16 @@ def _has_status(store: Store, status: str) -> Condition:
     """A worker that was killed had no chance to say so, or to ask about the write that it had begun."""
     if status in ("done", "failed"):
         return Condition("status = ?", [status])
-    # An index has the runs that wrote, and only those can be in doubt.
-    among = "wrote = 1" if status == "paused" else "1 = 1"
     with store.driver.reading() as db:
-        rows = db.query(f"SELECT {', '.join(ClaimState._fields)} FROM runs WHERE owner IS NOT NULL AND {among}")
-    is_live = is_one_of("run_id", sorted(store.live_runs(ClaimState(*row) for row in rows)))
+        claims = [ClaimState(*row) for row in db.query(_UNFINISHED_WRITES)] if status == "paused" else read_claims(db)
+    live = store.live_runs(claims)
+    if status == "paused":
+        in_doubt = is_one_of("run_id", [claim.run_id for claim in claims if claim.run_id not in live])
+        return Condition(f"status = 'paused' OR {in_doubt.sql}", in_doubt.parameters)
+    is_live = is_one_of("run_id", sorted(live))
     if status == "running":
         return is_live
-    if status == "interrupted":
-        return Condition(f"status IN ('running', 'interrupted') AND NOT ({is_live.sql})", is_live.parameters)
-    stopped_in_doubt = f"NOT ({is_live.sql}) AND {_IN_DOUBT}"
-    return Condition(f"status <> 'done' AND (status = 'paused' OR ({stopped_in_doubt}))", is_live.parameters)
+    return Condition(f"status IN ('running', 'interrupted') AND NOT ({is_live.sql})", is_live.parameters)
 
 
 def _is_in_batch(store: Store, id_or_name: str) -> Condition:

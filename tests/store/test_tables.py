@@ -208,12 +208,12 @@ def test_a_run_is_running_only_while_its_worker_holds_it(where):
         inside.set()
         return go.wait(60)
 
-    agent = Agent(simulate(call("wait"), "Done."), tools=[tool(wait, effect="read")], journal=journal)
+    agent = Agent(simulate(call("wait"), "Done."), tools=[tool(wait, effect="write")], journal=journal)
     worker = threading.Thread(target=agent.run, args=["Wait."], kwargs={"run_id": "slow"})
     worker.start()
     assert inside.wait(60)
     assert ids(journal.runs(status="running")) == ids(journal.claims().query("alive")) == ["slow"]
-    assert journal.count(status="interrupted") == 0
+    assert journal.count(status="interrupted") == journal.count(status="paused") == 0
     go.set()
     worker.join()
     assert journal.count(status="running") == 0
