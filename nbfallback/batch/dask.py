@@ -24,6 +24,7 @@ import anyio
 from nbfallback.batch.executor import BatchConfig, BatchExecutor, RowGate, RowOutcome, RowRequest, explain
 from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, UsageError
+from nbfallback.events import AttemptEnded
 from nbfallback.fallback.admission import BatchTraffic, TrafficReport
 from nbfallback.fallback.health import HealthScope
 from nbfallback.journal import Journal
@@ -155,7 +156,7 @@ class DaskExecutor(BatchExecutor):
                 raise
             raise UsageError("Dask cancelled a row, as when its cluster closes. Run it again to continue.") from None
         for attempt in result.attempts:
-            gate.attempts.append(attempt)
+            gate.observe(AttemptEnded(attempt))
             self.budget.spent.add_attempt(attempt)
         if isinstance(result.error, RunBusyError):
             raise result.error

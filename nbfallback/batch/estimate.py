@@ -33,7 +33,7 @@ class EstimateRow(NamedTuple):
 def estimate(store: Store, rows: Rows, config: BatchConfig) -> "DataFrame":
     estimator = _Estimator(store, rows, config)
     candidates = config.agent.chain.candidates
-    table = frame(EstimateRow._fields, [estimator.row(candidate) for candidate in candidates])
+    table = frame(EstimateRow._fields, [estimator.row(candidate) for candidate in candidates]).astype({"rows": "int64"})
     table.attrs["assumption"] = estimator.assumption()
     return table
 

@@ -22,7 +22,7 @@ from nbfallback.errors import (
     RunPausedError,
     UsageError,
 )
-from nbfallback.events import AttemptEnded, Event
+from nbfallback.events import AttemptEnded, Delta, Event
 from nbfallback.fallback.admission import BatchTraffic, TrafficReport
 from nbfallback.fallback.health import HealthScope
 from nbfallback.fallback.policy import is_spent
@@ -81,7 +81,7 @@ class BatchExecutor:
         self.store, self.config, self.scope = store, config, scope
         self.health, self.traffic = HealthScope(), BatchTraffic(config.agent.options.on_rate_limit)
         self.budget = Budget(config.agent.options.max_cost, "This batch")
-        self.halted = False
+        self.halted = self.has_heard_back = False
         self.error: BaseException | None = None
         """The first error that would hit every row."""
         self._gates: set[RowGate] = set()
@@ -174,6 +174,8 @@ class RowGate(Gate):
     def observe(self, event: Event) -> None:
         if type(event) is AttemptEnded:
             self.attempts.append(event.attempt)
+        if type(event) is AttemptEnded or isinstance(event, Delta):
+            self._executor.has_heard_back = True
 
     async def before_request(self) -> None:
         self._executor.may_request()

@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
 from nbfallback.batch.executor import BatchConfig, RowOutcome
@@ -54,6 +55,8 @@ class Plan:
         self.job_of_row: list[Job] = []
         self.lines: set[str] = set()
         """The first runs of the jobs, and those that they reuse from another chain."""
+        self.shared_opening: str | None = None
+        """The text with which all the prompts so far start, which a provider can cache."""
 
     def chunks(self) -> Iterator[list[Job]]:
         """Each chunk's new jobs, with what is known of them. Later rows may yet join a job."""
@@ -75,6 +78,10 @@ class Plan:
             message = self._rows.message(position)
         except UsageError as error:
             return Job(position, outcome=RowOutcome("failed", error=str(error)))
+        if self.shared_opening is None:
+            self.shared_opening = message.text
+        elif not message.text.startswith(self.shared_opening):
+            self.shared_opening = commonprefix([self.shared_opening, message.text])  # noqa: RUF071 (no paths)
         duplicate: int | str = 0 if agent.options.replay else uuid.uuid4().hex
         run_id = unnamed_id(agent.digest, message, sample, duplicate)
         if run_id in self.jobs and agent.has_effects:  # Each of two equal rows is owed its own effect.

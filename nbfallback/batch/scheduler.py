@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -25,6 +25,7 @@ from nbfallback.blocking import Task
 from nbfallback.errors import JournalError, LimitError, RunBusyError, UsageError, require_choice, require_number
 from nbfallback.journal import Journal
 from nbfallback.messages import CostTotal
+from nbfallback.providers.families import family_of
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import BatchScope, in_worker_thread
 from nbfallback.runner.identity import require_effects
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 MOST_JOBS = 1000
 TICK_SECONDS = 0.1
 BUSY_SECONDS = 0.2
+CACHED_CHARACTERS, CACHE_SECONDS = 4000, 10.0
 FAILURES_TO_STOP, SECONDS_TO_STOP = 32, 120.0
 """A batch stops after so many failures in a row if no row has succeeded yet, or if none has for so many seconds."""
 Report = Callable[[BatchProgress], None]
@@ -175,6 +177,8 @@ class Batch:
         self._session.note_used(executor.store, self._lines)
         self._queue.extend(sorted(waiting, key=lambda job: (not job.was_done, job.tried_at)))
         self._vouch_for_recent_winners()
+        if sum(not job.was_done for job in waiting) > 1:
+            executor.scope.shared_opening = self._plan.shared_opening
         has_new_work = any(not job.was_done for job in waiting)
         if has_new_work:
             executor.budget.require_prices(self._agent.chain)
@@ -207,10 +211,21 @@ class Batch:
         self._workers = min(self._jobs, len(self._queue))
         async with self._executor.opened(), anyio.create_task_group() as group:
             group.start_soon(self._tick, report)
-            for _ in range(self._workers):
-                group.start_soon(self._run_jobs, group.cancel_scope)
+            for number in range(self._workers):
+                group.start_soon(self._run_jobs, group.cancel_scope, number > 0 and self._pays_for_cache_writes)
         if self._executor.error:
             raise self._executor.error
+
+    @cached_property
+    def _pays_for_cache_writes(self) -> bool:
+        shared = len(self._agent.system or "") + len(self._executor.scope.shared_opening or "")
+        return shared >= CACHED_CHARACTERS and family_of(self._agent.chain.candidates[0].model.spec).cache_breakpoints
+
+    async def _wait_for_first_output(self) -> None:
+        """A prefix is in the cache once one request has begun to answer. Until then, each pays to write it."""
+        with anyio.move_on_after(CACHE_SECONDS):
+            while not (self._executor.has_heard_back or self._executor.halted):
+                await anyio.sleep(0.02)
 
     @contextmanager
     def _halting_on_error(self) -> Iterator[None]:
@@ -229,8 +244,10 @@ class Batch:
                 report(self._progress())
                 await anyio.sleep(TICK_SECONDS)
 
-    async def _run_jobs(self, all_tasks: anyio.CancelScope) -> None:
+    async def _run_jobs(self, all_tasks: anyio.CancelScope, waits_for_cache: bool) -> None:
         with self._halting_on_error():
+            if waits_for_cache:
+                await self._wait_for_first_output()
             while job := await self._next_job():
                 await self._run_job(job)
         self._workers -= 1

@@ -197,20 +197,16 @@ class Admission:
         was_down, health = self._is_down, self._health
         # A request that has failed goes ahead of the new ones, or a large one might never find room.
         new_requests = nullcontext() if self._failures else health.queue("new")
-        try:
-            async with self._traffic.waiting():
-                while self._back_off.until > clock.monotonic() and not health.is_down:
-                    await self._nap(self._back_off)
-                async with new_requests, health.queue("all"):
-                    while was_down or not self._is_down:
-                        wait = self._send_or_wait()
-                        if wait is None:
-                            return True
-                        await self._nap(wait)
-            return False
-        finally:
-            if self._batch:
-                self._batch.waits.pop(self, None)
+        async with self._traffic.waiting():
+            while self._back_off.until > clock.monotonic() and not health.is_down:
+                await self._sleep(self._back_off)
+            async with new_requests, health.queue("all"):
+                while was_down or not self._is_down:
+                    wait = self._send_or_wait()
+                    if wait is None:
+                        return True
+                    await self._sleep(wait)
+        return False
 
     def _send_or_wait(self) -> Wait | None:
         now = clock.monotonic()
@@ -223,10 +219,14 @@ class Admission:
             self._send(now)
             return None
 
-    async def _nap(self, wait: Wait) -> None:
-        if self._batch and wait.reason:
-            self._batch.waits[self] = wait
-        await anyio.sleep(min(wait.until - clock.monotonic(), clock.LONGEST_NAP))
+    async def _sleep(self, wait: Wait) -> None:
+        """Only for a moment, because news from other requests may shorten the wait."""
+        waits = self._batch.waits if self._batch and wait.reason else {}
+        waits[self] = wait
+        try:
+            await anyio.sleep(min(max(wait.until - clock.monotonic(), 0), clock.LONGEST_NAP))
+        finally:
+            del waits[self]
 
     def send_now(self) -> None:
         with self._health.lock:

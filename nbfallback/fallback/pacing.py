@@ -130,7 +130,9 @@ class LearnedPace:
         self._marks: deque[_Mark] = deque(maxlen=10)
         self._random: _RandomRefusals | None = None
         self._sends = self._refusals = self._sends_at_refusal = 0
-        self._sent_at = self._due_at = self._paused_until = self._streak_began = self._round_trip = 0.0
+        self._sent_at = self._due_at = self._paused_until = self._streak_began = 0.0
+        self._round_trip = 0.5
+        """The least time that a refusal has taken to arrive."""
         self._idle = 0.0
         """Seconds in which a request could have been sent, but none was wanted. They say nothing about the limit."""
         self._obeyed_one_second = False
@@ -140,7 +142,7 @@ class LearnedPace:
             return max(self._paused_until, self._sent_at + self._random.gap if self._random else 0.0)
         # A refusal takes a round trip to arrive, so requests go one by one at first, and then ever closer together.
         since_refusal = self._sends - self._sends_at_refusal
-        gap = 1.5 * self._round_trip / (1 + since_refusal / 8)
+        gap = 1.5 * self._round_trip / (1 + since_refusal / 5)
         if self.rate and since_refusal > 1:
             gap = min(gap, 0.1 / self.rate)
         return max(self._paused_until, self._due_at, self._sent_at + gap)
@@ -159,6 +161,7 @@ class LearnedPace:
 
     def refuse(self, sent: Sent, now: float, hint: float | None) -> None:
         self._refusals += 1
+        self._round_trip = min(self._round_trip, now - sent.at)
         number = sent.totals["requests"]
         # One second is the least that `Retry-After` can say, and may stand for far less. Holding all requests back
         # for so long each time would lose most of the allowance, so after the first only the refused one waits.
@@ -173,7 +176,7 @@ class LearnedPace:
         if self._random and not hint and not self._random.is_disproved(number, sent.at):
             return
         continues_streak = bool(self._marks) and number == self._sends_at_refusal + 1
-        self._random, self._sends_at_refusal, self._round_trip = None, self._sends, min(now - sent.at, 1.0)
+        self._random, self._sends_at_refusal = None, self._sends
         if not continues_streak:
             self._streak_began = sent.at
             if self._obeyed_one_second:  # That pause may have been far too long to measure the rate by.

@@ -63,6 +63,8 @@ class BatchScope:
     """The rows that it has now. An earlier call of `map` may have had others, which have since been edited."""
     searches: dict[Any, Any] = field(default_factory=dict)
     """The guard's searches are kept, because a second search would also have to scan this batch's own writes."""
+    shared_opening: str | None = None
+    """The text with which every row's prompt starts. None unless several rows are still to be asked."""
 
 
 current_run: ContextVar["CallingRun | None"] = ContextVar("current_run", default=None)

@@ -85,8 +85,9 @@ class ModelStep:
         for step in state.steps[self._steps_in_history : state.answered]:
             self._history.extend(step.messages())
         self._steps_in_history = state.answered
-        shares_prefix = self._context.batch is not None and len(self._context.batch.lines) > 1
-        return Request(tuple(self._history), asked.system, asked.tools, asked.output, shares_prefix=shares_prefix)
+        request = Request(tuple(self._history), asked.system, asked.tools, asked.output)
+        opening = self._context.batch.shared_opening if self._context.batch else None
+        return request if opening is None else replace(request, shares_prefix=True, shared_opening=opening)
 
     def _complaint(self, response: Response) -> str | None:
         """Why a final answer does not fit the output schema."""

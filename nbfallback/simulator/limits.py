@@ -60,7 +60,8 @@ class RateLimiter:
                 self._left = {unit: left - wanted[unit] for unit, left in self._left.items()}
                 return Verdict(True, self._headers(now))
             wait = max(self._seconds_until(unit, wanted[unit], now) for unit in short)
-            return Verdict(False, self._headers(now), None if self.limit.headers == "none" else wait)
+            hints = {"openai": wait, "anthropic": math.ceil(wait), "retry-after": math.ceil(wait)}
+            return Verdict(False, self._headers(now), hints.get(self.limit.headers))
 
     def _refill(self, now: float) -> None:
         if self._filled_at is None:

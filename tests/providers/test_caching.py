@@ -110,6 +110,22 @@ def test_a_batch_with_a_long_system_prompt_costs_under_a_third():
     assert cached < plain / 3
 
 
+def test_a_batch_with_a_long_template_costs_under_a_third():
+    rows = pd.DataFrame({"review": [f"Review {n}: it was fine." for n in range(20)]})
+    cached, plain = costs_with_and_without(lambda m: agent(m).map(rows, RUBRIC + "\n{review}", jobs=2)["cost"].sum())
+    assert cached < plain / 3
+
+
+def test_one_new_row_in_a_finished_batch_costs_no_more():
+    def add_a_row(model):
+        labeller = agent(model, system=RUBRIC)
+        labeller.map(pd.DataFrame({"a": [1]}), "{a}")
+        return labeller.map(pd.DataFrame({"a": [1, 2]}), "{a}")["cost"].sum()
+
+    cached, plain = costs_with_and_without(add_a_row)
+    assert cached == plain
+
+
 def test_a_conversation_is_cached_from_its_second_turn():
     def talk(model):
         talker, run, cost = agent(model), None, 0
