@@ -112,7 +112,7 @@ class Run(RunView):
 
     def retry(self, call: Which = None, *, resume: bool = True) -> Self:
         """Run a call that is in doubt again. With none, resume a run that stopped, or one whose write failed."""
-        if call is not None or self.last_seen().pending or self.pending:
+        if call is not None or self.last_seen().pending:
             return self._decide("retry", call, "", resume)
         if resume and (self.status != "done" or self.failed_calls):
             self._resume()

@@ -112,6 +112,12 @@ class CellOutput:
             self._show_static(bundle, before_widget=False)
             self._withdraw_frame()
 
+    def remove_buttons(self) -> None:
+        with self._lock:
+            if not self._is_live_view:
+                self._content = None
+                self._draw_frame()
+
     def discard(self) -> None:
         """The cell's outputs are gone."""
         with self._lock:

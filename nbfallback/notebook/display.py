@@ -203,7 +203,7 @@ class RunDisplay:
             card.output.finish(notice(STATUSES[no_run.status], no_run.error) if is_after_cell else None)
             return
         card.variable.set(run)
-        notes, ended = [], run.last_seen()
+        notes, ended = [], run.snapshot()
         if error and _card_explains(error, ended):
             _shorten_beside_card(error, ended)
         elif error and is_after_cell:

@@ -3,6 +3,7 @@
 It asks each journal one question a round, about the runs that may still change. With none of those, the thread ends.
 """
 
+import atexit
 import threading
 import time
 from collections import defaultdict
@@ -32,6 +33,7 @@ class CardFollower:
         self._lock = threading.Lock()
         self._is_polling = False
         self._rounds_wanted: SimpleQueue[threading.Event] = SimpleQueue()
+        atexit.register(self._remove_buttons)
 
     @property
     def cards(self) -> list[RunCard]:
@@ -61,6 +63,11 @@ class CardFollower:
                 return
             self._rounds_wanted.put(round_ended := threading.Event())
         round_ended.wait(LONGEST_WAIT)
+
+    def _remove_buttons(self) -> None:
+        """A front end disables widgets when their kernel restarts, but not when it is shut down."""
+        for card in self.cards:
+            card.output.remove_buttons()
 
     def _poll(self) -> None:
         wait = POLL_SECONDS

@@ -210,7 +210,9 @@ class LiveState:
 
     def activity(self) -> tuple[str, str]:
         """What is going on, as a verb and the rest of the phrase."""
-        tools = self.running_tools()
+        held_since, tools = self.held_since, self.running_tools()
+        if held_since and time.time() > held_since + TICK_SECONDS:
+            return "Holding", "a write until the running cell has ended, in case you have stopped this run"
         if tools:
             return "Running", ", ".join(dict.fromkeys(tools))
         attempts = list(self.open_attempts.copy().values())
@@ -223,9 +225,7 @@ class LiveState:
         return ("Streaming", f"from {attempts[0].model}") if self.text else ("Thinking", "")
 
     def _activity_between_attempts(self) -> tuple[str, str]:
-        now, wait, held_since = time.time(), self._wait, self.held_since
-        if held_since and now > held_since + TICK_SECONDS:
-            return "Holding", "a write until the running cell has ended, in case you have stopped this run"
+        now, wait = time.time(), self._wait
         if wait is None:
             return "Working", ""
         return wait.verb, f"{wait.reason} · {ceil(wait.until - now)} s left" if wait.until > now else wait.reason

@@ -54,7 +54,7 @@ _CALL_MARKS = {
     "ok": Mark("✓", "", GREEN),
     RUNNING: Mark("●", "running", BLUE),
     "waiting": Mark("‖", "waiting", AMBER),
-    "approved": Mark("▶", "approved", BLUE),
+    "approved": Mark("»", "approved", BLUE),
     "in doubt": Mark("?", "in doubt", AMBER),
     "unfinished": Mark("–", "no result", GREY),
     "denied": Mark("–", "denied", GREY),

@@ -181,6 +181,17 @@ def test_a_reply_that_broke_off_before_its_usage_has_an_unknown_cost():
     assert not any("$0.00" in shown for shown in texts(run))
 
 
+def test_the_timeline_says_why_a_model_was_skipped():
+    with upstream.Upstream(upstream.refusal(429, headers={"retry-after": "30"})) as server:
+        agent = Agent([resolve_model("openai/any", base_url=server.url), "sim/ok"])
+        skipped = [agent.run(prompt) for prompt in ("One", "Two")][1]
+    assert says(skipped, "skipped", skipped.attempts[0].note)
+
+
+def test_an_injected_refusal_of_a_key_advises_no_fallback():
+    assert not any("add a fallback" in text for text in texts(attempt(Agent([inject("sim/ok", "401")]))))
+
+
 def test_long_model_names_stay_apart():
     start = "x" * 300
     run = Agent([simulate(fail("503"), name=f"{start}-one"), simulate("Hi", name=f"{start}-two")]).run("Go")

@@ -54,6 +54,22 @@ def test_a_decision_answers_no_question_that_the_object_has_not_shown(send, sent
     assert run.approve().text == "Done"
 
 
+def test_retry_repeats_no_write_that_fell_into_doubt_unseen(sent):
+    @tool(effect="write")
+    def pay():
+        sent.append("paid")
+        raise TimeoutError
+
+    model = simulate(call("pay"), fault="401")
+    with pytest.raises(ModelError) as raised:
+        Agent(model, tools=[pay]).run("Go")
+    model.set("ok")
+    paused(Agent(model, tools=[pay]))
+    with pytest.raises(RunPausedError, match="in doubt"):
+        raised.value.run.retry()
+    assert sent == ["paid"]
+
+
 def test_an_unfinished_run_moves_to_its_branch_and_a_finished_one_stays(send):
     price = [1]
 

@@ -85,16 +85,16 @@ class Lab:
         self.server, self.folder = server, server.root / secrets.token_hex(4)
         self.front_end, self.subshells = front_end, subshells
         self.folder.mkdir()
-        self.page = server.browser.new_page(viewport={"width": 1200, "height": 1000})
+        self.page = server.browser.new_page()
         self.page.set_default_timeout(PATIENCE)
         expect.set_options(timeout=PATIENCE)
         self.outside_requests = []
-        """What the page tried to load from anywhere but the server. None of it is let through."""
-        self.page.route(lambda url: not url.startswith(server.url), self._refuse)
+        """What the page tried to load from anywhere but the server. The browser resolves no host name."""
+        self.page.on("request", self._note_if_outside)
 
-    def _refuse(self, route):
-        self.outside_requests.append(route.request.url)
-        route.abort()
+    def _note_if_outside(self, request):
+        if not request.url.startswith((self.server.url, "data:", "blob:")):
+            self.outside_requests.append(request.url)
 
     def open(self, *cells, name="test.ipynb", kernel=True):
         """Open a new notebook of these code cells or, with none, the file of that name in `folder`."""
@@ -203,7 +203,10 @@ def serve_lab(folder):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "These tests need `chromium` on PATH."
     with sync_playwright() as playwright:
-        server = LabServer(folder, playwright.chromium.launch(executable_path=chromium))
+        only_loopback = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=only_loopback)
+        # The pages share one cache, since loading the front end is most of what a test costs.
+        server = LabServer(folder, browser.new_context(viewport={"width": 1200, "height": 1000}))
         try:
             yield server
         finally:

@@ -5,26 +5,14 @@ import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from tests.support import mail
+from tests.support import mail, outbox
 from tests.support.lab import Lab, lab, lab_server  # noqa: F401
 from tests.support.upstream import HANG, Upstream, answer, refusal, stream, text, whole
 
-SETUP = """%load_ext nbfallback
-import time
-from pathlib import Path
-from nbfallback import tool
-from nbfallback.simulator import call, simulate, think
-
-@tool(effect="write", approval=True)
-def send(to: str):
-    with open("sent", "a") as file:
-        print(to, file=file)
-    return "delivered"
-
-@tool(effect="read")
-def wait():
-    while not Path("go").exists():
-        time.sleep(0.01)
+SETUP = (
+    outbox.SETUP
+    + """
+from nbfallback.simulator import think
 
 @tool(effect="read")
 def echo(value: str):
@@ -33,8 +21,8 @@ def echo(value: str):
 def pay():
     raise TimeoutError
 
-mailer = simulate(call("send", to="ada"), "The mail was {result}")
 """
+)
 button = Lab.button
 
 
@@ -105,10 +93,11 @@ def test_deny_and_supply_result(notebook):
     expect(page.output(2).locator(".nbf-answer")).to_have_text("Got receipt 7")
 
 
-def test_buttons_go_with_their_kernel(notebook):
+@pytest.mark.parametrize("ending", ["restartKernel", "shutdown"])
+def test_buttons_go_with_their_kernel(notebook, ending):
     page = notebook("%%agent mailer --tools send\nGo")
     expect(button(page.run(1), "Approve")).to_be_visible()
-    page.page.evaluate("panel.sessionContext.restartKernel().then(() => null)")
+    page.page.evaluate(f"panel.sessionContext.{ending}().then(() => null)")
     expect(button(page.output(1), "Approve")).to_have_count(0)
     page.save()
     page.open()
