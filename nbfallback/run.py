@@ -133,7 +133,7 @@ class Run(RunView):
         else:
             chain = _chain_of(model)
         if len(chain.labels) != 1:
-            raise UsageError("A run is pinned to one model. To try several, use run.fork(model=[...]).")
+            raise UsageError("A run is pinned to one model. To try several, use its fork(model=[...]).")
         pin = PinEntry(chain.spec, "repinned")
         self._amend(self.recorder, lambda state: [] if state.pinned == pin.model else [pin])
         if config := config or self._usable_config(chain):

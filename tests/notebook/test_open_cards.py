@@ -223,3 +223,12 @@ def test_a_wait_is_shown_with_its_reason_and_counts_down(kernel):
     kernel.run("%%agent sim/ok --rpm 1\nOne")
     kernel.run("%%agent sim/ok --rpm 1 --background\nTwo")
     kernel.until(lambda: re.search(r"for sim/ok: [^<]+ · \d+ s left", kernel.live))
+
+
+def test_a_batch_says_what_its_rows_wait_for_and_its_saved_output_is_dated(kernel):
+    kernel.run("rows = [{'n': n} for n in range(3)]")
+    cell = kernel.start("%%agent sim/ok --rpm 1 --each rows\n{n}")
+    kernel.until(lambda: re.search(r"Waiting for sim/ok: [^<]*\d+ s", kernel.live))
+    kernel.until(lambda: re.search(r"On \d{4}-.* this batch had not finished", cell.text))
+    kernel.interrupt()
+    assert "This is how it stood on" in kernel.finish(cell).text
