@@ -135,6 +135,13 @@ BUSY = """print("busy")
 while not pathlib.Path("go").exists():
     time.sleep(0.05)
 """
+SEARCH_AND_DOUBLE_CLICK = """desk => {
+    const search = desk.querySelector("input[type=text]"), approve = desk.querySelector("button[title^=Approve]");
+    search.value = "write to yan";
+    search.dispatchEvent(new Event("change", {bubbles: true}));
+    approve.click();
+    approve.click();
+}"""
 
 
 def search_for(desk, text):
@@ -151,12 +158,14 @@ def test_a_click_acts_once_on_what_was_shown(any_lab):
     search_for(desk, "write to zoe")
     expect(main).to_contain_text('"to": "zoe"')
 
-    # The kernel hears of the new search only after the click, and zoe's run is what the user saw.
+    # The click comes before the page has heard the result of the new search, so zoe's run is what the user saw.
+    expect(lab.button(desk, "Approve")).to_be_enabled()
     expect(lab.start(2)).to_contain_text("busy")
-    search_for(desk, "write to yan")
-    lab.button(desk, "Approve").dblclick()
+    desk.evaluate(SEARCH_AND_DOUBLE_CLICK)
     (lab.folder / "go").touch()
     expect(main).to_contain_text('"to": "yan"')
+    while not journal.count(search="Sent to zoe"):  # A subshell works beside the cells, and not in turn with them.
+        lab.page.wait_for_timeout(50)
     expect(lab.run(4)).to_contain_text("['zoe']")
 
     lab.run(3)

@@ -13,7 +13,7 @@ from tests.support.lab import Lab, lab, lab_server  # noqa: F401
 
 
 def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):
-    lab.open("%load_ext nbfallback", "%agent playground").run(0)
+    lab.open("%load_ext nbfallback", "%agent playground --pace 0.01").run(0)
     board = lab.run(1).locator(".nbf-panel")
     primary, backup = board.locator(".nbf-candidate").nth(0), board.locator(".nbf-candidate").nth(1)
 
@@ -24,11 +24,9 @@ def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):
     primary.locator("select").select_option(index=1)
     backup.locator(".noUi-handle").press("ArrowRight")
     expect(backup).to_contain_text("0.5")
-    press("Run")
-    expect(backup).to_contain_text("streaming")
+    press("Step")
     expect(board).to_contain_text("fell back to sim/backup")
     expect(board.locator("tr", has_text="cfg:model")).to_contain_text("pin: sim/backup")
-    press("Hold")
     expect(board).to_contain_text("keeps its claim")
     pid = int(re.search(r"held by process (\d+)", board.inner_text())[1])
 
@@ -55,9 +53,9 @@ def test_outage_fallback_refusal_crash_heal_and_resume_on_the_pin(lab):
 
 
 @pytest.mark.parametrize(("front_end", "subshells"), [("lab", False), ("notebook", True)])
-def test_a_class_sees_each_step_and_each_stall_without_scrolling(lab_server, front_end, subshells):
+def test_a_class_sees_each_step_without_scrolling(lab_server, front_end, subshells):
     with closing(Lab(lab_server, front_end, subshells)) as lab:
-        lab.open("%load_ext nbfallback\n%agent playground --pace 0.1").look(width=1280, height=720)
+        lab.open("%load_ext nbfallback\n%agent playground --pace 0.01").look(width=1280, height=720)
         if front_end == "lab":
             lab.page.evaluate("jupyterapp.shell.expandLeft()")
         board = lab.run(0).locator(".nbf-panel")
@@ -71,20 +69,22 @@ def test_a_class_sees_each_step_and_each_stall_without_scrolling(lab_server, fro
 
         primary.locator(".noUi-handle").press("End")
         expect(primary).to_contain_text("too slow")
-        lab.button(board, "Step").dblclick()
-        expect_in_view("waits before step 2")
-        expect(board).to_contain_text("fell back to sim/backup")
-        expect(backup).to_contain_text("1 request")
-
-        lab.button(board, "Step").click()
-        expect(backup).to_contain_text("streaming")
-        backup.locator("select").select_option(label="stall")
-        expect(backup).to_contain_text("silent")
-        expect_in_view("Worker 1 stopped")
-
-        lab.button(board, "Heal").click()
-        lab.button(board, "Step").click()
-        expect_in_view("waits before step 3")
+        for step in (2, 3, 4):
+            lab.button(board, "Step").dblclick()
+            expect_in_view(f"waits before step {step}")
+            expect(backup).to_contain_text(f"{step - 1} request")
         assert board.bounding_box()["height"] < 599  # what JupyterLab shows of a notebook
         lab.button(board, "Close").click()
         expect(lab.output(0).locator(".nbf-snapshot")).to_contain_text("dead process")
+
+
+def test_a_stall_in_the_middle_of_an_answer_shows_and_times_out(lab):
+    board = lab.open("%load_ext nbfallback\n%agent playground --pace 1").run(0).locator(".nbf-panel")
+    primary = board.locator(".nbf-candidate").first
+    lab.button(board, "Run").click()
+    expect(primary).to_contain_text("streaming")
+    lab.button(board, "Hold").click()
+    expect(board).to_contain_text("You asked Worker 1 to wait")
+    primary.locator("select").select_option(label="stall")
+    expect(primary).to_contain_text("silent")
+    expect(board).to_contain_text("Worker 1 stopped. Output had begun")

@@ -15,7 +15,7 @@ from nbfallback.notebook.inspector.listing import ListedRun, is_replaced
 from nbfallback.notebook.inspector.menu import Menu
 from nbfallback.notebook.inspector.state import InspectorState
 from nbfallback.notebook.panel import Panel
-from nbfallback.notebook.widgets import button, close, column, html, make, row, set_visible
+from nbfallback.notebook.widgets import Widget, button, close, column, html, make, row, set_visible
 from nbfallback.render.style import AMBER, BLUE
 from nbfallback.render.templates import CARD, macros
 from nbfallback.render.view import CardView
@@ -40,6 +40,7 @@ class RunPane:
         """The run that the open one is compared with."""
         self._previous_id = ""
         self._fork_button: _ForkButton | None = None
+        self._retired_buttons: Widget = None
 
         self._head = html()
         self._questions = column()
@@ -164,10 +165,18 @@ class RunPane:
                 run, self._resume, self._refuse, on_recorded=self._state.keep_run, are_replacing=bool(old)
             )
             questions = html(macros(CARD).questions(card, with_advice=False))
-            new.append(column(questions, column(buttons.root, classes="answers"), classes="ruled"))
+            new = [questions, column(buttons.root, classes="answers ruled")]
         self._questions.children = new
-        for box in old:
-            close(box)
+        if old:
+            # The buttons stay open for a click that was made before the page heard of the change.
+            self.close()
+            close(old[0])
+            self._retired_buttons = old[1]
+
+    def close(self) -> None:
+        """Close the widgets that are not under `root`."""
+        if self._retired_buttons:
+            close(self._retired_buttons)
 
     def _draw_fork_bar(self, run: RunView) -> None:
         state, previous = self._state, self._fork_button

@@ -57,3 +57,4 @@ class Inspector(Panel):
     def close(self) -> None:
         super().close()
         self._list.close()
+        self._run.close()
