@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbfallback.agent import Agent as Agent
+    from nbfallback.chat import Chat as Chat
     from nbfallback.errors import *  # noqa: F403
     from nbfallback.events import *  # noqa: F403
     from nbfallback.fallback.chain import with_model_fallback as with_model_fallback
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "agent": ["Agent"],
+    "chat": ["Chat"],
     "errors": [
         "JournalError",
         "LimitError",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from nbfallback.chat import Chat, conversation
 from nbfallback.errors import NbfallbackWarning, UsageError
 from nbfallback.fallback.admission import OnRateLimit
 from nbfallback.fallback.chain import Chain, Models, as_chain
@@ -21,8 +22,10 @@ from nbfallback.providers.settings import read_settings
 from nbfallback.run import Run, execute, execute_blocking, warn_about
 from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, PinMode, recorded_chain
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
+from nbfallback.runner.history import History, read_history
 from nbfallback.runner.identity import propose, require_same
 from nbfallback.runner.loop import RunRequest
+from nbfallback.runner.model_step import ModelStep
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.reuse import leads_to
 from nbfallback.runner.session import current_session
@@ -145,6 +148,8 @@ class Agent:
         run_id: str | None = None,
         sample: int = 1,
         after: Run | str | None = None,
+        chat: Chat | str | None = None,
+        history: History | None = None,
         attach: Any = (),
         on_event: Observer | None = None,
     ) -> Run:
@@ -155,10 +160,12 @@ class Agent:
             run_id: A name for the run. Without one, the id is a digest of the request.
             sample: Another number asks for another answer.
             after: The run, or the id of the run, that this one follows up.
+            chat: The name of a conversation, of which this is the next turn; see `Chat`.
+            history: Earlier turns or examples that no run made, as in `[{"role": "user", "content": "Hi"}, ...]`.
             attach: Paths of PDFs, images and text files, or values such as figures, images and tables.
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
-        request = self._request(prompt_message(prompt, attach), run_id, sample, after)
+        request = self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history)
         return warn_about(execute_blocking(request, _new_context(on_event)))
 
     async def arun(
@@ -168,14 +175,16 @@ class Agent:
         run_id: str | None = None,
         sample: int = 1,
         after: Run | str | None = None,
+        chat: Chat | str | None = None,
+        history: History | None = None,
         attach: Any = (),
         on_event: Observer | None = None,
     ) -> Run:
         """The async form of `run`. Sync tools run in worker threads."""
-        make_request = partial(self._request, prompt_message(prompt, attach), run_id, sample, after)
+        make_request = partial(self._request, prompt_message(prompt, attach), run_id, sample, after, chat, history)
         context = _new_context(on_event)
         # A follow-up reads its parent from the journal, which must not hold up the event loop.
-        request = make_request() if after is None else await in_worker_thread(make_request)
+        request = make_request() if after is None and chat is None else await in_worker_thread(make_request)
         return warn_about(await execute(request, context))
 
     def stream(
@@ -185,10 +194,14 @@ class Agent:
         run_id: str | None = None,
         sample: int = 1,
         after: Run | str | None = None,
+        chat: Chat | str | None = None,
+        history: History | None = None,
         attach: Any = (),
     ) -> RunStream:
         """Like `run`, giving the events as they happen."""
-        return RunStream(self._request(prompt_message(prompt, attach), run_id, sample, after), _new_context())
+        return RunStream(
+            self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
+        )
 
     def astream(
         self,
@@ -197,10 +210,14 @@ class Agent:
         run_id: str | None = None,
         sample: int = 1,
         after: Run | str | None = None,
+        chat: Chat | str | None = None,
+        history: History | None = None,
         attach: Any = (),
     ) -> AsyncRunStream:
         """The async form of `stream`."""
-        return AsyncRunStream(self._request(prompt_message(prompt, attach), run_id, sample, after), _new_context())
+        return AsyncRunStream(
+            self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
+        )
 
     def resume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
@@ -221,6 +238,7 @@ class Agent:
         template: str,
         *,
         attach: str | Sequence[str] = (),
+        history: History | None = None,
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
@@ -241,6 +259,7 @@ class Agent:
             frame: The rows: a pandas, polars or pyarrow table, or a list of dicts.
             template: The prompt, with `{column}` wherever a row's value goes.
             attach: A column, or several, with each row's attachments: paths of files, or images.
+            history: Examples that go before each row's prompt; see `run`.
             jobs: How many rows are worked on at once. Sync tools run in worker threads.
             sample: Another number asks for other answers.
             on_repeat: In place of the agent's, for this call.
@@ -251,7 +270,7 @@ class Agent:
             on_progress: Called with a `BatchProgress` as the batch goes on, and at its end.
         """
         rows = _rows(frame, template, variables, attach, on_progress)
-        batch = self._batch(rows, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
+        batch = self._batch(rows, history, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
         try:
             result = batch.run(on_progress or _ignore)
         finally:
@@ -265,6 +284,7 @@ class Agent:
         template: str,
         *,
         attach: str | Sequence[str] = (),
+        history: History | None = None,
         jobs: int = 8,
         sample: int = 1,
         on_repeat: OnRepeat | None = None,
@@ -276,7 +296,7 @@ class Agent:
     ) -> "DataFrame":
         """The async form of `map`. Cancelling it cancels the calls in flight."""
         rows = _rows(frame, template, variables, attach, on_progress)
-        batch = self._batch(rows, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
+        batch = self._batch(rows, history, jobs, sample, redo, client, on_repeat=on_repeat, on_rate_limit=on_rate_limit)
         try:
             result = await batch.arun(on_progress or _ignore)
         finally:
@@ -284,11 +304,18 @@ class Agent:
         _warn_about_rows(batch, result, on_progress)
         return result
 
-    def preview(self, prompt: str, *, after: Run | str | None = None, attach: Any = ()) -> Request:
+    def preview(
+        self,
+        prompt: str,
+        *,
+        after: Run | str | None = None,
+        chat: Chat | str | None = None,
+        history: History | None = None,
+        attach: Any = (),
+    ) -> Request:
         """The first request that `run` would send. Nothing is sent or written."""
-        proposed = self._request(prompt_message(prompt, attach), run_id=None, sample=1, after=after).proposed
-        asked = proposed.state.request
-        return Request(tuple(proposed.opening_messages()), asked.system, asked.tools, asked.output)
+        request = self._propose(prompt_message(prompt, attach), None, 1, _parent(after, chat), history)
+        return ModelStep(request.proposed, request.config, RunContext()).request()
 
     def estimate(
         self,
@@ -296,6 +323,7 @@ class Agent:
         template: str,
         *,
         attach: str | Sequence[str] = (),
+        history: History | None = None,
         sample: int = 1,
         variables: Mapping[str, Any] | None = None,
     ) -> "DataFrame":
@@ -308,22 +336,48 @@ class Agent:
         from nbfallback.batch.scheduler import batch_config
 
         rows = _rows(frame, template, variables, attach, on_progress=None)
-        return estimate(self.journal.store, rows, batch_config(self._config, rows, sample))
+        return estimate(self.journal.store, rows, batch_config(self._config_with(history), rows, sample))
 
-    def _batch(self, rows: "Rows", jobs: int, sample: int, redo: str | None, client: Any, **options: Any) -> "Batch":
+    def _batch(
+        self,
+        rows: "Rows",
+        history: History | None,
+        jobs: int,
+        sample: int,
+        redo: str | None,
+        client: Any,
+        **options: Any,
+    ) -> "Batch":
         """Each of `options` that is not None takes the place of the agent's."""
         from nbfallback.batch.scheduler import Batch, batch_config  # late: a single run does without pandas
 
         self.partial = None
         given = {name: value for name, value in options.items() if value is not None}
-        config = replace(self._config, options=replace(self._options, **given))
+        config = replace(self._config_with(history), options=replace(self._options, **given))
         return Batch(self.journal, batch_config(config, rows, sample, redo), rows, jobs=jobs, client=client)
 
-    def _request(self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None) -> RunRequest:
+    def _request(
+        self,
+        prompt: Message,
+        run_id: str | None,
+        sample: int,
+        after: Run | str | None,
+        chat: Chat | str | None,
+        history: History | None,
+    ) -> RunRequest:
+        request = self._propose(prompt, run_id, sample, _parent(after, chat), history)
+        return request if chat is None else conversation(chat).add(request, current_session().current_cell())
+
+    def _propose(
+        self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None, history: History | None
+    ) -> RunRequest:
         duplicate = 0 if self._options.replay else uuid.uuid4().hex
         propose_run = partial(propose, prompt=prompt, name=run_id, sample=sample, duplicate=duplicate)
         if after is None:
-            return RunRequest(propose_run(self.journal.store, self._config), self._config)
+            config = self._config_with(history)
+            return RunRequest(propose_run(self.journal.store, config), config)
+        if read_history(history):
+            raise UsageError("A follow-up continues its conversation, so give history only with the first turn.")
         parent, parents_config = self._find(after)
         if parent.id == run_id:
             raise UsageError(f"Run {run_id!r} can't follow itself up. Give the follow-up another name.")
@@ -338,7 +392,7 @@ class Agent:
 
     def _request_to_resume(self, run: Run | str) -> RunRequest:
         recorder, earlier = self._find(run)
-        config = self._inherit(recorder, earlier).latest()
+        config = replace(self._inherit(recorder, earlier).latest(), history=recorder.state.request.history)
         if earlier and config.output is None:
             config = replace(config, output=earlier.output)
         if earlier and self._chain is None and config.options.max_cost is None:
@@ -369,6 +423,10 @@ class Agent:
                 "'sim/ok' needs no key."
             )
         return self._make_config(self._chain or as_chain(configured), self._toolbox or Toolbox({}), self._system)
+
+    def _config_with(self, history: History | None) -> AgentConfig:
+        messages = read_history(history)
+        return replace(self._config, history=messages) if messages else self._config
 
     def _inherit(self, source: RunRecorder, earlier: AgentConfig | None) -> AgentConfig:
         """This agent's config, with what it leaves open taken from an earlier run."""
@@ -402,6 +460,14 @@ class Agent:
             output=self._output,
             options=self._options,
         )
+
+
+def _parent(after: Run | str | None, chat: Chat | str | None) -> Run | str | None:
+    if chat is None:
+        return after
+    if after is not None:
+        raise UsageError("chat and after both say which run to follow up. Leave one out.")
+    return conversation(chat).last_answer()
 
 
 def _resume_context(on_event: Observer | None = None) -> RunContext:

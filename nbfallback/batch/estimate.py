@@ -51,7 +51,8 @@ class _Estimator:
 
     def _request(self, job: Job) -> Request:
         fields = self._agent.request_fields
-        return Request((self._rows.message(job.position),), fields["system"], fields["tools"], fields["output"])
+        messages = (*self._agent.history, self._rows.message(job.position))
+        return Request(messages, fields["system"], fields["tools"], fields["output"])
 
     def row(self, candidate: Candidate) -> EstimateRow:
         """As if this candidate answered every row that is left."""

@@ -96,7 +96,7 @@ class Plan:
                 duplicate,
                 outcome=RowOutcome("pending", run_id),
                 is_partial=is_partial(message.text),
-                prompt_key=key_of_prompt(message, agent.system),
+                prompt_key=key_of_prompt(message, agent.system, history=agent.history),
             )
         return self.jobs[run_id]
 

@@ -1,12 +1,13 @@
 """The view model of whole messages: a conversation in the inspector, and a request in a dry run."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from nbfallback.messages import Citation, Document, Image, Message, Part, Request, Text, ToolCall, ToolResult
 from nbfallback.render.style import BLUE, GREEN, LONGEST_TEXT, RED, model_name
 from nbfallback.render.view import MOST_SOURCES, Mark, call_view
+from nbfallback.runner.history import turns_in
 from nbfallback.runner.state import State
 from nbfallback.runner.view import RunView
 from nbfallback.text import plural, printable
@@ -42,9 +43,14 @@ class RequestView(NamedTuple):
 
 def run_conversation(run: RunView, last_step: int) -> tuple[Turn | str, ...]:
     """All that was said up to a step, from the first turn of the runs that it follows up."""
-    turns: list[Turn | str] = []
-    for earlier in run.recorder.earlier_turns:
-        turns += _turns_of(earlier, len(earlier.steps))
+    runs = run.recorder.earlier_turns
+    history = (runs[0] if runs else run.state).request.history
+    exchanges: list[Iterable[Turn | str]] = [map(_turn, messages) for messages in turns_in(history)]
+    exchanges += [_turns_of(earlier, len(earlier.steps)) for earlier in runs]
+    responses = [step.response for step in run.state.steps[: max(last_step, 1)] if step.response]
+    if responses and (dropped := responses[-1].dropped_turns):
+        exchanges.insert(dropped, ["What is above did not fit the model's context, and was not sent."])
+    turns = [turn for exchange in exchanges for turn in exchange]
     if turns:
         turns.append("This run begins here.")
     return _bounded([*turns, *_turns_of(run.state, last_step)], run.state.request.system)

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from nbfallback.errors import NbfallbackError, UsageError, require_choice, require_number
 from nbfallback.fallback.admission import OnRateLimit
 from nbfallback.fallback.chain import Chain, as_chain
+from nbfallback.messages import Message
 from nbfallback.output import Output
 from nbfallback.providers.model import identity_of
 from nbfallback.store.records import CandidateInfo, RequestEntry, digest
@@ -54,6 +55,7 @@ class AgentConfig:
     options: AgentOptions = field(default_factory=AgentOptions)
     repinned: Chain | None = None
     """The model that `run.repin` was given. It need not be one of the candidates."""
+    history: tuple[Message, ...] = ()
 
     def latest(self) -> "AgentConfig":
         """For a config that was kept from earlier: a copy with any tool that has since been defined anew."""
@@ -77,6 +79,7 @@ class AgentConfig:
             "system": self.system,
             "tools": tuple(self.tools[name].spec for name in sorted(self.tools)),
             "output": self.output.spec if self.output else None,
+            "history": self.history,
         }
 
     @cached_property
@@ -87,7 +90,7 @@ class AgentConfig:
     def digest_with(self, candidates: tuple[CandidateInfo, ...]) -> str:
         """What `digest` would be with another chain."""
         sent = {name: self.request_fields[name] for name in ("system", "tools", "output")}
-        return digest({"candidates": candidates, **sent})
+        return digest({"candidates": candidates, **sent}, *self.history)
 
 
 def describe_candidates(chain: Chain) -> tuple[CandidateInfo, ...]:

@@ -36,9 +36,11 @@ def propose(
     require_number("sample", sample, 1, whole=True)
     if name is None:
         require_effects(config)
-    elif not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
-        raise UsageError(f"A run's name is 1 to {LONGEST_NAME} printable characters, not {clip(repr(name), 60)}.")
-    _require_no_secret(f"{config.system} {prompt.text}")
+    else:
+        require_name("run", name)
+    _require_no_secret("prompt", f"{config.system} {prompt.text}")
+    if config.history:
+        _require_no_secret("history", " ".join(message.text for message in config.history))
     request = RequestEntry(
         prompt,
         **config.request_fields,
@@ -62,11 +64,16 @@ def propose(
     return RunRecorder.new(store, header, request)
 
 
-def _require_no_secret(text: str) -> None:
+def require_name(kind: str, name: Any) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
+        raise UsageError(f"A {kind}'s name is 1 to {LONGEST_NAME} printable characters, not {clip(repr(name), 60)}.")
+
+
+def _require_no_secret(what: str, text: str) -> None:
     for name, secret in keys.known_secrets():
         if secret in text:
             raise UsageError(
-                f"The prompt holds an API key or another secret, the value of {name}. "
+                f"The {what} holds an API key or another secret, the value of {name}. "
                 "It would be sent and kept in the journal, so take it out."
             )
 
@@ -91,6 +98,7 @@ def _fields(request: RequestEntry) -> dict[str, Any]:
         "prompt": request.prompt.parts[0],
         "attachments": request.prompt.parts[1:],
         "system prompt": request.system,
+        "history": request.history,
         "tools": request.tools,
         "output schema": request.output,
         "parent": request.parent_digest,

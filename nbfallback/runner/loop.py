@@ -6,7 +6,7 @@ A replay takes no claim and adds no record, so it needs no key and works on a re
 import asyncio
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -32,6 +32,8 @@ from nbfallback.store.records import Entry, QuestionEntry
 from nbfallback.store.store import mark_stale
 from nbfallback.text import well_formed
 
+OnRun = Callable[[RunView], None]
+
 
 class RunRequest(NamedTuple):
     proposed: RunRecorder
@@ -45,6 +47,8 @@ class RunRequest(NamedTuple):
     """What `propose` was given."""
     redo: bool = False
     """If a later candidate has answered it, the first is asked again."""
+    watch: Callable[[], AbstractContextManager[OnRun | None]] = nullcontext
+    """Entered while the request is worked on. Its value hears which run the request turns out to be."""
 
 
 class _Approval(NamedTuple):
@@ -65,7 +69,7 @@ class _Approval(NamedTuple):
 
 
 class Execution:
-    def __init__(self, request: RunRequest, context: RunContext, on_run: Callable[[RunView], None]) -> None:
+    def __init__(self, request: RunRequest, context: RunContext, on_run: OnRun) -> None:
         """`on_run` hears of the stored run that the request turns out to be, so that an error can point to it."""
         self._request, self._config, self._context, self._on_run = request, request.config, context, on_run
         self._store, self._session = request.proposed.store, current_session()
@@ -73,6 +77,7 @@ class Execution:
         self._rechecker = Rechecker(request.config, context)
         self._info = ReplayInfo(stale_reads=request.stale_reads)
         self._is_new = request.is_new
+        self._watcher: OnRun | None = None
         self._has_waited = False
         self._retried_step = 0
         self._approved: list[_Approval] = []
@@ -80,6 +85,10 @@ class Execution:
 
     async def run(self) -> RunView:
         """The finished run. Any other ending is an error."""
+        with self._request.watch() as self._watcher:
+            return await self._find_and_finish()
+
+    async def _find_and_finish(self) -> RunView:
         tries = 1
         while True:
             try:
@@ -245,6 +254,8 @@ class Execution:
         self._session.note_used(self._store, [recorder.id])
         if not self._context.batch:  # A batch is remembered once, for all its rows.
             self._session.remember(self._store, recorder.line, self._config, finished=recorder.status == "done")
+        if self._watcher:
+            self._watcher(view)
         self._on_run(view)
         return view
 

@@ -1,7 +1,7 @@
 """One model step: limits, retries, and recording the response with the pin.
 
 The first response and the pin are added together, so no commit holds one without the other. This is the
-only retry layer.
+only retry layer. A conversation that does not fit the model's context is sent again without its oldest turns.
 """
 
 from typing import Literal
@@ -19,6 +19,7 @@ from nbfallback.runner.budget import Budget
 from nbfallback.runner.candidates import Candidates, Route
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import RunContext
+from nbfallback.runner.history import how_many_to_drop
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.store.records import AttemptEntry, PinEntry, RejectionEntry, RepairEntry, ResponseEntry
 
@@ -28,8 +29,8 @@ REPAIR_TURNS = 2
 class ModelStep:
     def __init__(self, recorder: RunRecorder, config: AgentConfig, context: RunContext) -> None:
         self._recorder, self._state, self._config, self._context = recorder, recorder.state, config, context
-        parent = recorder.earlier_turns[-1] if recorder.earlier_turns else None
-        self._candidates = Candidates(self._state, config, parent)
+        self._parent = recorder.earlier_turns[-1] if recorder.earlier_turns else None
+        self._candidates = Candidates(self._state, config, self._parent)
         # What a branch inherited counts against its limit, although it is not counted as its cost.
         spent = CostTotal(attempt for step in self._state.steps for attempt in step.attempts)
         self._budget = context.budget or Budget(config.options.max_cost, f"Run {recorder.id!r}", spent)
@@ -39,9 +40,22 @@ class ModelStep:
         self._has_output = False
 
     def _start_conversation(self) -> None:
-        self._history: list[Message] = self._recorder.opening_messages()
+        self._repairs = 0
+        self._leave_out(self._turns_known_not_to_fit())
+
+    def _leave_out(self, turns: int) -> None:
+        self._dropped_turns, self._steps_in_history = turns, 0
+        self._history: list[Message] = self._recorder.opening_messages(turns)
         """It keeps the same message objects from step to step, so that a codec encodes each only once."""
-        self._steps_in_history = self._repairs = 0
+
+    def _turns_known_not_to_fit(self) -> int:
+        """What was dropped for the latest response stays dropped, unless another model is asked now."""
+        latest = self._state.last_response or (self._parent and self._parent.last_response)
+        route = self._candidates.route()
+        if not (latest and route):
+            return 0
+        asked_first = route.pin or route.preferred or route.chain.labels[:1]
+        return latest.dropped_turns if asked_first[-1] == latest.model else 0
 
     def check_ready(self) -> None:
         """A winner that is not at hand is left to `ask`, by which time there is a run in the journal to repin."""
@@ -61,7 +75,7 @@ class ModelStep:
                 "Raise the limit and run it again: it continues from here."
             )
         number, self._attempts = state.answered + 1, []
-        response = await self._respond(number, self._request())
+        response = await self._respond_within_context(number)
         try:
             complaint = self._complaint(response)
         except BaseException:  # A validator of the user's has failed, which must not lose what was paid for.
@@ -80,7 +94,26 @@ class ModelStep:
             problem.attempts = tuple(self._attempts)
             raise problem
 
-    def _request(self) -> Request:
+    async def _respond_within_context(self, number: int) -> Response:
+        """What is dropped is recorded with the response, so a run that gets none starts with all its turns again."""
+        while True:
+            try:
+                return await self._respond(number, self.request())
+            except ModelError as error:
+                # The history of a batch is its examples, which all rows must have alike.
+                if error.kind != "context_overflow" or self._state.header.batch:
+                    raise
+                droppable = self._recorder.turns_before()[self._dropped_turns :]
+                if not droppable:
+                    if self._dropped_turns:
+                        error.advice = f"It does not fit even without the earlier turns. {error.advice}"
+                    raise
+                self._leave_out(self._dropped_turns + how_many_to_drop(droppable))
+                if self._has_output:  # Some servers tell of an overflow only at the end of a reply.
+                    self._context.emit(Restarted(error.model or "", error.message))
+
+    def request(self) -> Request:
+        """What the next step sends."""
         state, asked = self._state, self._state.request
         for step in state.steps[self._steps_in_history : state.answered]:
             self._history.extend(step.messages())
@@ -116,7 +149,9 @@ class ModelStep:
     def _accept(self, number: int, response: Response, complaint: str | None) -> None:
         """The records are added before any observer runs, so that nothing can lose what was paid for."""
         self._recorder.add(AttemptEntry(number, self._attempts[-1]))
-        self._recorder.add(ResponseEntry(number, response.model, response.message, response.finish_reason))
+        self._recorder.add(
+            ResponseEntry(number, response.model, response.message, response.finish_reason, self._dropped_turns)
+        )
         pin, route = self._state.pin, (*response.via, response.model)
         # A pin that names only a wrapper is kept by whichever model inside it answers.
         is_new_winner = pin is None or route[: len(pin.route)] != pin.route

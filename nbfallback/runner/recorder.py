@@ -14,6 +14,7 @@ from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, Usage
 from nbfallback.messages import Message
 from nbfallback.providers import keys
 from nbfallback.runner.context import ClaimHolder, in_worker_thread
+from nbfallback.runner.history import Turn, turns_in
 from nbfallback.runner.state import State
 from nbfallback.store.claims import Change, Claim
 from nbfallback.store.driver import Connection, Owner
@@ -109,9 +110,15 @@ class RunRecorder:
         if self.state.header.parent:
             await in_worker_thread(lambda: self.earlier_turns)
 
-    def opening_messages(self) -> list[Message]:
-        """What the first step sends: the earlier turns, then the prompt."""
-        return [*(message for turn in self.earlier_turns for message in turn.messages()), self.state.request.prompt]
+    def turns_before(self) -> list[Turn]:
+        """The messages of each turn before the prompt: those of the first run's `history`, then the earlier runs'."""
+        first = self.earlier_turns[0] if self.earlier_turns else self.state
+        return [*turns_in(first.request.history), *(turn.messages() for turn in self.earlier_turns)]
+
+    def opening_messages(self, dropped_turns: int) -> list[Message]:
+        """What the first step sends: the earlier turns but for the oldest few, then the prompt."""
+        kept = self.turns_before()[dropped_turns:]
+        return [*(message for turn in kept for message in turn), self.state.request.prompt]
 
     @property
     def is_claimed_by_this_process(self) -> bool:

@@ -104,6 +104,12 @@ class Session:
         execution = vars(running).setdefault("nbfallback_execution", uuid.uuid4().hex)
         return self._cell(running.info.cell_id, running.info.raw_cell, execution, is_interactive=True)
 
+    def deleted_cells(self) -> set[str]:
+        """The cells that were deleted just before the running one. JupyterLab and Notebook 7 report them."""
+        request = self.shell.get_parent() if hasattr(self.shell, "kernel") else None
+        deleted = (request or {}).get("metadata", {}).get("deletedCells") or ()
+        return {digest(ascii(cell_id)) for cell_id in deleted}
+
     def _cell(self, cell_id: str | None, text: str, execution: str, is_interactive: bool) -> CellExecution:
         cell = source = digest(ascii(text.strip()))
         if cell_id:

@@ -297,6 +297,14 @@ class State:
         return self.steps[-1].response if self.next_action() == "finish" else None
 
     @property
+    def last_response(self) -> ResponseEntry | None:
+        return self.steps[self.answered - 1].response if self.answered else None
+
+    @property
+    def dropped_turns(self) -> int:
+        return self.last_response.dropped_turns if self.last_response else 0
+
+    @property
     def has_empty_answer(self) -> bool:
         answer = self.answer
         return answer is not None and answer.finish_reason != "filtered" and not answer.message.text.strip()

@@ -184,6 +184,16 @@ class RunView(Answer):
         return self.info.stale_reads
 
     @property
+    def turn(self) -> int:
+        """Its place in its conversation, counted from 1. The turns of a `history` count."""
+        return len(self.recorder.turns_before()) + 1
+
+    @property
+    def dropped_turns(self) -> int:
+        """How many of the conversation's oldest turns were not sent, because they did not fit the model's context."""
+        return self.state.dropped_turns
+
+    @property
     def simulated(self) -> bool:
         return self.state.simulated
 
@@ -254,6 +264,9 @@ class RunView(Answer):
             warnings.append(f"The model finished without saying anything. {outlook}")
         if self.info.not_redone:
             warnings.append(f"Not redone: {self.info.not_redone}.")
+        if dropped := self.dropped_turns:
+            turns = "turn 1" if dropped == 1 else f"turns 1 to {dropped}"
+            warnings.append(f"The conversation has outgrown the model's context, so the model was not sent {turns}.")
         if is_partial(self.prompt):
             warnings.append(PARTIAL_PROMPT)
         return list(dict.fromkeys(warnings + self._result_warnings()))
@@ -321,6 +334,7 @@ class TranscriptRow(NamedTuple):
 
 def _rows(state: State) -> Iterator[TranscriptRow]:
     run_id = state.header.run_id
+    yield from (TranscriptRow(run_id, 0, each.role, "history", None, each.text) for each in state.request.history)
     for part in state.request.prompt.parts:
         yield TranscriptRow(run_id, 0, "user", *_describe(part, None))
     for step in state.steps:

@@ -265,8 +265,10 @@ def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     if seq == 1 or isinstance(entry, RequestEntry):
         if not (seq == 1 and isinstance(entry, RequestEntry)):
             return False
-        return _holds(entry.prompt, Text | Image | Document) and bool(entry.prompt.text)
-    if isinstance(entry, ResponseEntry) and not _holds(entry.message, Text | Reasoning | ToolCall):
+        return _holds(entry.prompt, Text | Image | Document) and bool(entry.prompt.text) and _is_history(entry.history)
+    if isinstance(entry, ResponseEntry) and (
+        entry.dropped_turns < 0 or not _holds(entry.message, Text | Reasoning | ToolCall)
+    ):
         return False
     if isinstance(entry, CallEntry):
         return 0 < entry.step <= len(calls) and 0 <= entry.position < calls[entry.step - 1]
@@ -275,6 +277,11 @@ def _follows(entry: Entry, seq: int, calls: list[int]) -> bool:
     if isinstance(entry, RejectionEntry):
         return entry.step == len(calls)
     return isinstance(entry, OriginEntry | PinEntry) or entry.step == len(calls) + 1
+
+
+def _is_history(messages: tuple[Message, ...]) -> bool:
+    is_in_pairs = [message.role for message in messages] == ["user", "assistant"] * (len(messages) // 2)
+    return is_in_pairs and all(_holds(message, Text) for message in messages)
 
 
 def _holds(message: Message, kinds: Any) -> bool:

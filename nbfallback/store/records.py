@@ -57,6 +57,8 @@ class RequestEntry(Value, frozen=True, gc=False, tag="request"):
     """How many of the parent's records are this run's history."""
     bare_identities: tuple[str, ...] = ()
     """Each candidate's identity without the chain's options, such as `hedge_after`. Empty if the chain has none."""
+    history: tuple[Message, ...] = ()
+    """Earlier turns that no run made: a user's message and an assistant's, in pairs."""
 
     @property
     def models(self) -> list[tuple[str, str]]:
@@ -100,6 +102,8 @@ class ResponseEntry(Value, frozen=True, gc=False, tag="response"):
     model: str
     message: Message
     finish_reason: FinishReason = "stop"
+    dropped_turns: int = 0
+    """How many of the conversation's oldest turns the model was not sent, because they did not fit its context."""
 
 
 class RepairEntry(Value, frozen=True, gc=False, tag="repair"):
@@ -315,8 +319,8 @@ def digest(*values: Any) -> str:
 
 
 def prompt_key(request: RequestEntry, parents_key: str = "") -> str:
-    return key_of_prompt(request.prompt, request.system, parents_key)
+    return key_of_prompt(request.prompt, request.system, parents_key, request.history)
 
 
-def key_of_prompt(prompt: Message, system: str | None, parents_key: str = "") -> str:
-    return digest(prompt.parts, system, parents_key)
+def key_of_prompt(prompt: Message, system: str | None, parents_key: str = "", history: tuple[Message, ...] = ()) -> str:
+    return digest(prompt.parts, system, parents_key, *history)

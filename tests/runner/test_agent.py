@@ -318,7 +318,17 @@ def test_errors_cross_processes():
 
 def test_the_public_names():
     assert [name for name in nbfallback.__all__ if getattr(nbfallback, name)] == [
-        *["Agent", "Journal", "JournalError", "LimitError", "Model", "ModelError", "ModelStream", "NbfallbackError"],
+        *[
+            "Agent",
+            "Chat",
+            "Journal",
+            "JournalError",
+            "LimitError",
+            "Model",
+            "ModelError",
+            "ModelStream",
+            "NbfallbackError",
+        ],
         *["NbfallbackWarning", "ReasoningDelta", "Restarted", "Run", "RunBusyError", "RunMismatchError"],
         *["RunPausedError", "RunUnfinishedError", "TextDelta", "ToolCallDelta", "ToolError", "UsageError"],
         *["WrapperModel", "is_retryable", "register_provider", "resolve_model", "tool", "with_model_fallback"],
