@@ -8,11 +8,11 @@ from nbfallback.messages import Document, Image, Reasoning, Request, Text, ToolC
 
 CHARACTERS_PER_TOKEN = 4
 IMAGE_TOKENS, PAGE_TOKENS = 1000, 1500
-MESSAGE_TOKENS = 6
+MESSAGE_TOKENS = 4
 """What a chat template puts round each message."""
 
-# About what tokenizers make one token of: a word or a piece of a long one, two digits, a mark, or a rarer character.
-_TOKEN = re.compile(r"[A-Z]?[a-z]{1,9}|[A-Z]{1,3}|\d{1,2}|[!-/:-@\[-`{-~]{1,2}|\s{2,}|\n|[\u0100-\u052f]{1,3}|\S")
+# About what tokenizers make one token of: a word or a piece of a long one, a digit, a mark, or a rarer character.
+_TOKEN = re.compile(r"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}| (?=\d)|[!-/:-@\[-`{-~]{1,2}|\s{2,}|\n|[\u0100-\u052f]{1,2}|\S")
 _PAGE = re.compile(rb"/Type\s{0,3}/Page\b")
 
 

@@ -206,10 +206,11 @@ class LearnedPace:
         streak = now - self._streak_began
         interval = min(1 / self.rate, 30) if self.rate else 0.0
         if not is_hinted:
-            pause = max(min(0.7 * streak, self.LONGEST_PAUSE), interval, self.SHORTEST_PAUSE)
+            pause = max(min(streak / 2, self.LONGEST_PAUSE), interval, self.SHORTEST_PAUSE)
             self._paused_until = max(self._paused_until, now + pause)
-        # What has come back during a long pause, or at the turn of a minute, can be used at once.
-        refills_from = self._streak_began if is_hinted or streak > 2 else now
+        # What has come back during a pause that was asked for, or at the end of a window, can be used at once.
+        is_a_window = streak > 2 * interval + 3 * self._round_trip
+        refills_from = self._streak_began if is_hinted or is_a_window else now
         self._due_at = refills_from + self.MARGIN * interval
 
 

@@ -150,7 +150,8 @@ def rate_limits(contestants):
                     refused,
                     f"{result['seconds'] / ideal_seconds(limit):.2f}",
                 )
-                print("", title, "Yes" if names[1:] else "No", contestant, *figures, "", sep=" | ", flush=True)
+                cells = [title, "Yes" if names[1:] else "No", contestant, *map(str, figures)]
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def stalled_cells(contestants):

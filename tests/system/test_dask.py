@@ -127,16 +127,31 @@ def test_cool_downs_budget_and_stops_cover_the_whole_cluster(client, postgres_ur
         agent = Agent(models, journal=postgres_url)
         result = agent.map(numbers(200), "{n}", jobs=6, client=client)
         assert statuses(result) == {"done": 200}
-        assert server.request_count("primary") < 24
+        assert server.request_count("primary") < 24 * WORKERS  # Each worker finds the outage for itself.
         limit = result["cost"].sum() + 20 * result["cost"].max()
         with pytest.raises(LimitError, match="This batch has spent"):
             agent.replace(max_cost=limit).map(numbers(400), "{n}", jobs=6, client=client)
-        assert 220 <= server.request_count("backup") <= 226
+        assert 220 <= server.request_count("backup") <= 221
         server.set("primary", "401")
         before = server.request_count()
         with pytest.raises(ModelError, match="key refused"):
             agent.map(numbers(400), "{n}", jobs=6, client=client)
         assert server.request_count() - before <= 6
+
+
+def test_the_workers_pace_their_rows_and_the_caller_hears_why(client, postgres_url):
+    said = []
+    with serve(primary="ok:requests=30:per=3:window=fixed:headers=openai", backup="ok") as server:
+        agent = Agent([server.model("primary"), server.model("backup")], journal=postgres_url)
+        result = agent.map(numbers(90), "{n}", jobs=24, client=client, on_progress=lambda now: said.extend(now.waiting))
+    assert set(result["model"]) == {"openai-chat/primary"}
+    assert any("it is rate limited" in sentence for sentence in said)
+
+
+def test_the_workers_share_a_stated_limit(client, postgres_url):
+    with serve(primary="ok:requests=12:per=1") as server:
+        Agent(server.model("primary", rpm=600), journal=postgres_url).map(numbers(40), "{n}", jobs=12, client=client)
+        assert server.request_count() == 40
 
 
 @pytest.mark.parametrize("interrupts", [1, 2])
