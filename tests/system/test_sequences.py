@@ -120,7 +120,7 @@ class User:
         if self.is_in_touch:
             self.check_card(card, run)
         elif (shown := card.inner_text()).strip() and not DATED.search(shown):
-            assert self.journal[re.search(r"run (\w{16})", shown)[1]].status == "done", shown
+            assert self.journal[re.findall(r"run (\w{16})", shown)[-1]].status == "done", shown
             assert "Answered" in shown
         for words in ("model not found", "Loading widget"):
             expect(card).not_to_contain_text(words, use_inner_text=True)
