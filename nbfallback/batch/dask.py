@@ -107,6 +107,7 @@ class DaskExecutor(BatchExecutor):
                 self._report = TrafficReport(
                     waiting=dict(ChainMap(*(report.waiting for report in by_worker.values()))),
                     skipped=dict(ChainMap(*(report.skipped for report in by_worker.values()))),
+                    seconds=max(report.seconds for report in by_worker.values()),
                 )
 
     def traffic_report(self) -> TrafficReport:

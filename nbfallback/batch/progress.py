@@ -7,7 +7,8 @@ from nbfallback.batch.executor import RowOutcome
 from nbfallback.clock import monotonic
 from nbfallback.messages import Value
 
-RATE_WINDOW = 30.0
+RATE_WINDOW = 120.0
+"""Long enough to take in the pauses of a limit for a minute."""
 
 
 class BatchProgress(Value, frozen=True):
@@ -76,10 +77,13 @@ class ProgressCounter:
         while self._readings[0][0] < now - RATE_WINDOW:
             self._readings.popleft()
 
-    def progress(self, cost: float | None) -> BatchProgress:
+    def progress(self, cost: float | None, pause: float) -> BatchProgress:
+        """`pause` is how long the rows must still wait for a model."""
         rows, now = self._rows, monotonic()
         since, before = self._readings[0] if self._readings else (now, rows.total())
-        rate = (rows.total() - before) / (now - since) if rows.total() > before and now > since else None
+        # Until a pause has been sat through, the rate says nothing of how long the rest will take.
+        is_measured = rows.total() > before and now - since > max(pause, 0) and (pause < 5 or now - self._began > 60)
+        rate = (rows.total() - before) / (now - since) if is_measured else None
         return BatchProgress(
             total=self._total,
             done=rows["done"],

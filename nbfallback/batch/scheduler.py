@@ -136,7 +136,7 @@ class Batch:
         traffic = self._executor.traffic_report()
         skips = [f"Rows are passing {label} by. {reason}" for label, reason in traffic.skipped.items()]
         return replace(
-            self._counter.progress(self._executor.budget.spent.value),
+            self._counter.progress(self._executor.budget.spent.value, traffic.seconds),
             cooling=tuple(traffic.skipped),
             waiting=(*traffic.waiting.values(), *skips) if self._workers else (),
             busy=len(self._busy),
@@ -149,7 +149,7 @@ class Batch:
         wins = {model: rows for model, rows in self._counter.wins.items() if rows}
         if len(wins) < 2:
             return None
-        shares = first_few([f"{model} {rows:,}" for model, rows in wins.items()])
+        shares = first_few([f"{rows:,} by {model}" for model, rows in wins.items()])
         return (
             f"The rows were answered by more than one model ({shares}): see `model`. "
             "redo='fallback' (--redo fallback) asks the first again for the others' rows."

@@ -57,6 +57,8 @@ class TrafficReport(NamedTuple):
 
     waiting: dict[str, str]
     skipped: dict[str, str]
+    seconds: float = 0.0
+    """The longest of those waits."""
 
 
 @dataclass
@@ -80,7 +82,8 @@ class BatchTraffic:
             left = wait.until - clock.monotonic()
             outlook = f" The next request goes in {left:.0f} s." if left >= 1 else ""
             sentences[label] = f"Waiting for {label}: {wait.reason}.{outlook}"
-        return TrafficReport(waiting=sentences, skipped=self.skipped.copy())
+        longest = max((wait.until - clock.monotonic() for wait in soonest.values()), default=0.0)
+        return TrafficReport(sentences, self.skipped.copy(), longest)
 
 
 class Traffic(NamedTuple):

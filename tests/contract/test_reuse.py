@@ -115,7 +115,7 @@ def test_adding_a_fallback_pays_only_for_the_rows_that_failed(journal, models):
     assert first["status"].tolist() == ["done", "failed"] * 3
     agent = Agent(models.chain("ab"), journal=journal, retries=0)
     assert agent.estimate(ROWS, "{n}")["rows"].tolist() == [3, 3]
-    with pytest.warns(NbfallbackWarning, match=r"more than one model \(sim/a 3, sim/b 3\)"):
+    with pytest.warns(NbfallbackWarning, match=r"more than one model \(3 by sim/a, 3 by sim/b\)"):
         second = agent.map(ROWS, "{n}")
     assert second["text"].tolist() == ["A", "B"] * 3
     assert second["run_id"][::2].equals(first["run_id"][::2])
