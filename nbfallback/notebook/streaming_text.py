@@ -6,6 +6,7 @@ from nbfallback.render.markdown import markdown, split_settled
 from nbfallback.render.templates import CARD, macros
 
 LONGEST_TAIL = 2000
+MOST_FORMULAS_IN_TAIL = 5
 MOST_BLOCKS = 200
 
 
@@ -31,7 +32,10 @@ class StreamingText:
         self._taken += len(fresh)
         self._tail += "".join(fresh)
         shown, last = self._tail, blocks[-1]
-        if len(self._tail) > LONGEST_TAIL and (split := split_settled(self._tail)).settled:
+        is_long = len(self._tail) > LONGEST_TAIL
+        # The page typesets all of the tail's formulas at each change, so those are settled sooner.
+        is_costly = last.value.count("mathjax_process") > MOST_FORMULAS_IN_TAIL
+        if (is_long or is_costly) and (split := split_settled(self._tail, within_block=is_long)).settled:
             # The tail's widget becomes the block, so that no text is ever on the page twice or not at all.
             shown, self._tail = split.settled, split.rest
             blocks.append(self._new_block(split.rest, "continues" if split.continues_block else ""))

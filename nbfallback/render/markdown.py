@@ -98,15 +98,15 @@ class Split(NamedTuple):
     """The cut is in a table or in code, so `rest` starts with a copy of the table's head or of the fence."""
 
 
-def split_settled(text: str) -> Split:
-    """Cut a growing text, so that only its end has to be drawn again and again."""
+def split_settled(text: str, within_block: bool = True) -> Split:
+    """Cut a growing text, so that only its end has to be drawn again and again. A cut between blocks is preferred."""
     source = _Source(printable(text))
     tokens = _parser().parse(source.text) if _is_affordable(source.text) else []
-    settled, rest, continues_block = _split(source.text, tokens)
+    settled, rest, continues_block = _split(source.text, tokens, within_block)
     return Split(source.as_written(settled), source.as_written(rest), continues_block)
 
 
-def _split(text: str, tokens: "list[Token]") -> Split:
+def _split(text: str, tokens: "list[Token]", within_block: bool) -> Split:
     lines = text.split("\n")
 
     def cut_before(line: int, repeated: int = 0) -> Split:
@@ -120,6 +120,8 @@ def _split(text: str, tokens: "list[Token]") -> Split:
     first = starts[0]
     if starts[-1] > first:
         return cut_before(starts[-1])
+    if not within_block:
+        return Split("", text)
     # The text is one block. Its last lines stay, since they may yet end it, or turn out to be the head of a table.
     kind, last_lines = blocks[0].type, len(lines) - 3
     repeated = {"fence": 1, "table_open": 2}.get(kind, 0)
