@@ -31,7 +31,7 @@ def listen(button: Any, on_click: Callable[[], object], on_arrival: Callable[[],
     """Call `on_click` in the kernel's own turn and, if the kernel allows it, `on_arrival` at once in another thread."""
     button_id, context = button.model_id, copy_context()
 
-    def handle(_: object) -> None:
+    def handle() -> None:
         try:
             on_click()
         finally:
@@ -40,9 +40,27 @@ def listen(button: Any, on_click: Callable[[], object], on_arrival: Callable[[],
             if afterwards:
                 afterwards()
 
-    button.on_click(handle)
+    button.on_click(lambda _: _in_main_thread(handle))
     _on_arrival[button_id] = partial(context.run, on_arrival)
     _watch_messages(_kernel())
+
+
+def _in_main_thread(action: Callable[[], object]) -> None:
+    """A click can reach a subshell. A tool that it leads to must not run there, beside a cell and off its thread."""
+    kernel = _kernel()
+    if kernel is None or threading.current_thread() is threading.main_thread():
+        action()
+        return
+
+    def interruptibly() -> None:
+        kernel.pre_handler_hook()
+        try:
+            with suppress(KeyboardInterrupt):
+                action()
+        finally:
+            kernel.post_handler_hook()
+
+    kernel.io_loop.add_callback(copy_context().run, interruptibly)
 
 
 def listen_for_cells(on_arrival: Callable[[dict[str, Any]], object]) -> None:

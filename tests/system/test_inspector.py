@@ -111,7 +111,7 @@ def test_it_follows_a_run_that_another_process_is_writing(lab):
 
 
 SETUP = """%load_ext nbfallback
-import pathlib, time
+import pathlib, threading, time
 from nbfallback import Agent, Journal, RunPausedError, tool
 from nbfallback.simulator import call, simulate
 sent, stock = [], [1]
@@ -122,6 +122,7 @@ def look():
 
 @tool(effect="write", approval=True)
 def send(to: str):
+    assert threading.current_thread() is threading.main_thread()
     sent.append(to)
 
 for name in ("xia", "zoe", "yan"):
@@ -155,6 +156,8 @@ def test_a_click_acts_once_on_what_was_shown(any_lab):
     desk, journal = lab.run(1).locator(".nbf-panel"), Journal(lab.folder / ".nbfallback" / "journal.db")
     main = desk.locator(".nbf-main")
     expect(main).to_contain_text('"to": "yan"')
+    search_for(desk, "write to xia")  # With subshells, the next search is handled in one, and so are its buttons.
+    expect(main).to_contain_text('"to": "xia"')
     search_for(desk, "write to zoe")
     expect(main).to_contain_text('"to": "zoe"')
 
@@ -164,7 +167,7 @@ def test_a_click_acts_once_on_what_was_shown(any_lab):
     desk.evaluate(SEARCH_AND_DOUBLE_CLICK)
     (lab.folder / "go").touch()
     expect(main).to_contain_text('"to": "yan"')
-    while not journal.count(search="Sent to zoe"):  # A subshell works beside the cells, and not in turn with them.
+    while not journal.count(search="Sent to zoe"):  # A click from a subshell is not queued in turn with the cells.
         lab.page.wait_for_timeout(50)
     expect(lab.run(4)).to_contain_text("['zoe']")
 
