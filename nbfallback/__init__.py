@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from nbfallback.fallback.chain import with_model_fallback as with_model_fallback
     from nbfallback.fallback.policy import is_retryable as is_retryable
     from nbfallback.journal import Journal as Journal
+    from nbfallback.notebook.cells import recent_cells as recent_cells
+    from nbfallback.notebook.cells import suggest_fix as suggest_fix
     from nbfallback.providers.model import Model as Model
     from nbfallback.providers.model import ModelStream as ModelStream
     from nbfallback.providers.model import WrapperModel as WrapperModel
@@ -39,6 +41,7 @@ _HOMES = {
     "fallback.chain": ["with_model_fallback"],
     "fallback.policy": ["is_retryable"],
     "journal": ["Journal"],
+    "notebook.cells": ["recent_cells", "suggest_fix"],
     "providers.model": ["Model", "ModelStream", "WrapperModel"],
     "providers.registry": ["register_provider", "resolve_model"],
     "run": ["Run"],

@@ -61,6 +61,8 @@ REQUEST = (
     Flag("--run", "NAME", "name the run; it then replays with no rechecks"),
 )
 CELL_REQUEST = (
+    Flag("--chat", "NAME", "the next turn of this conversation"),
+    Flag("--cells", "N", "send the last N cells that ran, with their output", int),
     Flag("--system-var", "VARIABLE", "the system prompt, from a variable"),
     Flag("--attach", "FILE", "files, or variables such as figures; with --each, columns", nargs="+", repeats=True),
     Flag("--raw", None, "insert no variables"),
@@ -246,7 +248,7 @@ _PIECE = re.compile(
 _TYPE = re.compile(r"""[\w.]++\s*+[\[|](?:"[^"]*+"|'[^']*+'|.)*?(?=\s++(?:[-–—]++[A-Za-z]|[\w-]++/)|\s*+$)""")
 _INVISIBLE_EDGES = re.compile(rf"(?<![^\s=]){INVISIBLE}++|(?<!{INVISIBLE}){INVISIBLE}++(?!\S)")
 _DASHES = re.compile(r"-++(?=[A-Za-z])")
-_TAKE_ANY_TEXT = ("--system", "--stop", "--result", "--search", "--attach", "--journal", "--run", "--after")
+_TAKE_ANY_TEXT = ("--system", "--stop", "--result", "--search", "--attach", "--journal", "--run", "--after", "--chat")
 
 
 def retyped(word: str) -> str:

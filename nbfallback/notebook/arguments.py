@@ -61,6 +61,19 @@ RESUME_PARSER = _parser(
 )
 RESUME_PARSER.set_defaults(system=None, system_var=None)
 
+_FIX_TAKES = ("--system", "--system-var", "--sample", "--dry-run", "--out", "--journal")
+FIX_PARSER = _parser(
+    "%agent fix [MODEL[,MODEL...] | ALIAS | VARIABLE] [flags]",
+    {
+        "The request": (
+            Flag("--cells", "N", "also send the N cells that ran before the failed one", int, default=0),
+            *(flag for flag in CELL_PARSER.flags if flag.name in _FIX_TAKES),
+        ),
+        **flags.MODEL_SECTIONS,
+    },
+)
+FIX_PARSER.set_defaults(**{flag.attribute: None for flag in CELL_PARSER.flags if flag.name not in FIX_PARSER.spellings})
+
 
 def parse(parser: Parser, words: list[str]) -> Options:
     """Words that belong to no flag are models, and are added to `model`."""

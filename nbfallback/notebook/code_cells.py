@@ -17,18 +17,25 @@ _NOT_CODE = {"", "text", "txt", "plaintext", "output", "console", "pycon"}
 
 def code_of(answer: str) -> str:
     """Its Python, without the prose, shell commands and sample output. Failing that, its code in another language."""
+    blocks = _blocks(answer)
+    other_language = next((language for language, _ in blocks if language not in _NOT_CODE), "")
+    chosen = python_blocks(answer) or [code for language, code in blocks if language == other_language]
+    return "\n\n".join(chosen) or answer.strip()
+
+
+def python_blocks(answer: str) -> list[str]:
+    blocks = _blocks(answer)
+    marked = [code for language, code in blocks if language in _PYTHON]
+    return marked or [code for language, code in blocks if not language and _is_python(code)]
+
+
+def _blocks(answer: str) -> list[tuple[str, str]]:
+    """The language and the code of each fenced block."""
     from markdown_it import MarkdownIt
 
     # Without the rule for indented code, a fence counts however far it is indented.
     fences = [token for token in MarkdownIt().disable(["code", "html_block"]).parse(answer) if token.type == "fence"]
-    blocks = [((*fence.info.lower().split(), "")[0], fence.content.rstrip()) for fence in fences]
-    other_language = next((language for language, _ in blocks if language not in _NOT_CODE), "")
-    chosen = (
-        [code for language, code in blocks if language in _PYTHON]
-        or [code for language, code in blocks if not language and _is_python(code)]
-        or [code for language, code in blocks if language == other_language]
-    )
-    return "\n\n".join(chosen) or answer.strip()
+    return [((*fence.info.lower().split(), "")[0], fence.content.rstrip()) for fence in fences]
 
 
 def _is_python(code: str) -> bool:

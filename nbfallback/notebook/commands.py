@@ -12,33 +12,46 @@ from IPython.core.error import StdinNotImplementedError
 
 from nbfallback import flags
 from nbfallback.agent import Agent
+from nbfallback.chat import Chat, chat_names, conversation
 from nbfallback.errors import JournalError, NbfallbackWarning, UsageError
 from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.messages import Media
 from nbfallback.notebook import arguments
 from nbfallback.notebook.cell_text import refuse_flags_at_the_end, split_cell
+from nbfallback.notebook.cells import (
+    NothingToFixError,
+    corrected_cell,
+    explainer,
+    fix_request,
+    note_asking_for_fix,
+    offer_of_cell,
+    recent_cells,
+)
 from nbfallback.notebook.displays import open_displays
-from nbfallback.notebook.outcome import OutputVariable
+from nbfallback.notebook.outcome import NoRun, OutputVariable
 from nbfallback.notebook.settings import Settings
 from nbfallback.notebook.widgets import Slot
 from nbfallback.prompts import Template
 from nbfallback.providers import registry
 from nbfallback.render import Extras, dry_run
+from nbfallback.render.view import turn_badge
 from nbfallback.run import Run
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
 from nbfallback.text import did_you_mean, plural
 
-COMMANDS = ("models", "alias", "login", "resume", "stop", "playground", "help")
+COMMANDS = ("fix", "chat", "models", "alias", "login", "resume", "stop", "playground", "help")
 
 _FORMAT_INSTRUCTIONS = {
     "json": "\n\nReply with JSON only.",
     "code": "\n\nReply with code only, in one fenced block, in Python unless told otherwise.",
 }
 _CLASHES = {
-    "--each": ("--after", "--run", "--background", "--raw"),
+    "--chat": ("--after",),
+    "--each": ("--after", "--chat", "--cells", "--run", "--background", "--raw"),
     "--system": ("--system-var",),
 }
+_WENT_BACK = "The chat went back to this turn, and dropped {}. Each returns when its cell is run again."
 _READS_ITS_OUTPUT = "{} would ask something new each time that the cell runs. Give -o another name."
 
 
@@ -54,7 +67,10 @@ def run_cell(settings: Settings, line: str, body: str) -> None:
         options.format = options.format or settings.format
         _require_compatible(options)
         after = None if options.after is None else arguments.find_run(settings, options, options.after)
+        if options.chat is not None:
+            after = conversation(options.chat).last_answer()
         agent = arguments.build_agent(settings, options, inherits=after is not None)
+        settings.latest_model = agent.model or settings.latest_model
         if not body:
             raise UsageError("The prompt is empty. Write it on the lines below %%agent.")
         if options.each is None:
@@ -97,12 +113,22 @@ def _ask_once(
     if prompt.strip():  # a blank prompt stays blank, so that the agent refuses it
         prompt += _format_instruction(options)
     attach = [*media, *arguments.find_attachments(settings.namespace, options.attach or [])]
+    if options.cells is not None:
+        attach += recent_cells(options.cells)
     notes = list(dict.fromkeys(notes))
     if options.dry_run:
         _show_request(agent, prompt, notes, after, attach)
         return
-    stream = agent.stream(prompt, run_id=options.run, sample=options.sample, after=after, attach=attach)
-    extras = Extras(options.format, tuple(notes), variable=options.out)
+    ask = partial(agent.stream, prompt, run_id=options.run, sample=options.sample, attach=attach)
+    badges = []
+    if options.chat is None:
+        stream = ask(after=after)
+    else:
+        if lost := conversation(options.chat).lost_turns:
+            notes.append(_WENT_BACK.format(plural(lost, "later turn")))
+        stream = ask(chat=options.chat)
+        badges.append(turn_badge(options.chat, after.turn + 1 if after else 1))
+    extras = Extras(options.format, tuple(notes), variable=options.out, badges=badges)
     open_displays().show(agent, stream, variable, extras, bool(options.background))
 
 
@@ -149,6 +175,10 @@ def run_command(settings: Settings, line: str) -> Any:
     with OutputVariable(settings.namespace, line) as variable:
         command, *words = split_line(line) or ["help"]
         match command:
+            case "fix":
+                _fix(settings, words, variable)
+            case "chat":
+                _chat(words)
             case "models" | "list":  # Jupyter AI's users know it as `%ai list`
                 return _models(words)
             case "alias":
@@ -176,6 +206,49 @@ def _help(settings: Settings) -> None:
     docstring = inspect.getdoc(settings.shell.find_line_magic("agent")) or ""
     _, _, commands = docstring.partition("\n\n")
     print(f"{arguments.CELL_PARSER.format_help()}\n{commands}\n\n`%%agent?` has examples.")
+
+
+def _fix(settings: Settings, words: list[str], variable: OutputVariable) -> None:
+    note_asking_for_fix()
+    options = arguments.parse(arguments.FIX_PARSER, words)
+    if options.help:
+        print(arguments.FIX_PARSER.format_help())
+        return
+    variable.bind(None if options.dry_run else options.out)
+    try:
+        prompt, attach = fix_request(options.cells)
+    except NothingToFixError as nothing:  # It is no failure, or it would stop Run All once the error is mended.
+        variable.set(NoRun.because_of(nothing))
+        print(nothing)
+        return
+    if settings.latest_model and not (options.model or settings.model or registry.default_model()):
+        options.model = [settings.latest_model]
+    agent = explainer(arguments.build_agent(settings, options, inherits=False))
+    if options.dry_run:
+        _show_request(agent, prompt, [], attach=attach)
+        return
+    stream = agent.stream(prompt, sample=options.sample, attach=attach)
+    open_displays().show(agent, stream, variable, Extras(variable=options.out), background=False)
+    if stream.run and (code := corrected_cell(stream.run)):
+        # A replay adds no cell by itself, or each Run All would add it once more.
+        if not stream.run.replayed:
+            settings.shell.set_next_input(code, replace=False)
+        Slot(offer_of_cell(code, is_added=not stream.run.replayed))
+
+
+def _chat(words: list[str]) -> None:
+    match words:
+        case []:
+            chats = [repr(Chat(name)) for name in chat_names()]
+            print("\n\n".join(chats) or "No chat has a turn in this kernel. `%%agent --chat NAME` starts one.")
+        case [name, "--clear"] | ["--clear", name]:
+            Chat(name).clear()
+            print(f"The chat {name!r} is empty.")
+        case [name] if not name.startswith("-"):
+            is_known = name in chat_names()
+            print(Chat(name) if is_known else f"The chat {name!r} is empty.{did_you_mean(name, chat_names())}")
+        case _:
+            raise UsageError("Name one chat, as in `%agent chat eda` or `%agent chat eda --clear`.")
 
 
 def _models(words: list[str]) -> Any:

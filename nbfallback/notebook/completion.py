@@ -10,12 +10,14 @@ from typing import Any, get_args, is_typeddict
 
 from IPython.core.completer import SimpleCompletion
 
+from nbfallback.chat import chat_names
 from nbfallback.errors import NbfallbackError
 from nbfallback.flags import Flag, Parser
 from nbfallback.journal import Journal
 from nbfallback.notebook import inspector
 from nbfallback.notebook.arguments import (
     CELL_PARSER,
+    FIX_PARSER,
     RESUME_PARSER,
     find_journal,
     holds_rows,
@@ -82,8 +84,10 @@ class _Completer:
                 return self._models()
             case ["resume" | "stop"]:
                 return self._runs()
-            case ["resume", *_]:
-                return self._for_flags(RESUME_PARSER)
+            case ["resume" | "fix" as command, *_]:
+                return self._for_flags(FIX_PARSER if command == "fix" else RESUME_PARSER)
+            case ["chat", *_]:
+                return _suggest("chat", chat_names()) | _suggest("flag", ["--clear"])
         return {}
 
     def _for_flags(self, parser: Parser) -> Suggestions | None:
@@ -99,6 +103,8 @@ class _Completer:
         suggesters: dict[str, Callable[[], Suggestions]] = {
             "--tools": self._tools,
             "--after": self._runs,
+            "--chat": lambda: _suggest("chat", chat_names()),
+            "--cells": dict,
             "--run": self._run_ids,
             "--schema": lambda: self._variables("class", _is_schema),
             "--each": lambda: self._variables("DataFrame", holds_rows),

@@ -8,6 +8,7 @@ from typing import Any
 from IPython.core.completer import context_matcher
 from IPython.core.magic import magics_class, no_var_expand
 
+from nbfallback.notebook.cell_log import cell_log
 from nbfallback.notebook.settings import Settings
 
 _MAGIC_LINE = re.compile(r"\s*(?P<magic>%%agent|%agent|%journal) (?P<line>[^\n]*)")
@@ -41,6 +42,11 @@ class AgentMagics(Settings):
             %%agent openai/gpt-6.2-sol --sample 2
             Name this project.
 
+        Hold a conversation over several cells, or let the model see the last two cells and their output:
+
+            %%agent openai/gpt-6.2-sol --chat eda --cells 2
+            What should I look at next?
+
         Get a typed answer in `label.output`, or one for every row of a DataFrame:
 
             %%agent openai/gpt-6.2-sol --schema Label --attach figure -o label
@@ -65,6 +71,8 @@ class AgentMagics(Settings):
     def agent_line(self, line: str) -> Any:
         """Commands for agents. To ask one something, use `%%agent`.
 
+        %agent fix [MODEL] [--cells N]      explain the last error, and offer a corrected cell
+        %agent chat [NAME] [--clear]        the turns of each --chat, or of one; --clear starts it afresh
         %agent models                       providers, and which have a key
         %agent alias NAME MODEL[,MODEL]     a short name for a model or a list; with no arguments, all aliases
         %agent login PROVIDER               type a key, which is kept in this kernel's memory only
@@ -132,6 +140,7 @@ def register(shell: Any) -> None:
     shell.register_magic_function(magics.agent_line, "line", "agent")
     shell.register_magic_function(magics.journal_line, "line", "journal")
     shell.events.register("pre_run_cell", magics.note_cell)
+    cell_log(shell)
     shell.input_transformers_cleanup.insert(1, _mend_first_line)
 
     def match(context: Any) -> Any:

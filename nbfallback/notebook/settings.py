@@ -38,6 +38,8 @@ class Settings(Magics):
     widgets = _setting(Bool(None), "Show live views and buttons. By default, only where someone is watching.")
 
     shell: Any
+    latest_model: Any = None
+    """The models of the latest `%%agent` cell, for an `%agent fix` that has no others."""
 
     @property
     def namespace(self) -> dict[str, Any]:

@@ -79,6 +79,7 @@ class Extras(NamedTuple):
     log: str = ""
     variable: str | None = "run"
     """The name that holds the run, if any does, for advice that can be typed as it stands."""
+    badges: Sequence[Mark] = ()
 
 
 class Note(NamedTuple):
@@ -188,7 +189,7 @@ def card_view(run: RunView, extras: Extras | None = None) -> CardView:
         run_id=run.id,
         status=status_mark(run),
         byline=_byline(run),
-        badges=_badges(run),
+        badges=(*extras.badges, *_badges(run)),
         timeline=timeline(state.steps, state.pinned, run.earlier_attempts),
         steps=_steps(state.steps, is_running=run.status == "running"),
         text=text,
@@ -237,6 +238,10 @@ def _byline(run: RunView) -> str:
         return ""
     model = model_name(run.model)
     return f"by {model}" if run.status == "done" else f"on {model}"
+
+
+def turn_badge(chat: str, turn: int) -> Mark:
+    return Mark("»", f"Turn {turn} of {one_line(chat, 40)}", BLUE)
 
 
 def _badges(run: RunView) -> tuple[Mark, ...]:

@@ -15,6 +15,7 @@ from nbfallback.store.records import Status, digest
 from nbfallback.store.tables import frame
 from nbfallback.text import clip, first_few, one_line, signature
 from nbfallback.values import Answer, is_cut, is_partial, unshown_in
+from nbfallback.values.cells import cells_in, describe_cells
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -152,7 +153,7 @@ class RunView(Answer):
 
     @property
     def notes(self) -> list[str]:
-        """Where the run came from and how it came to be with its model, if that was out of the ordinary."""
+        """Where the run came from, how it came to be with its model and which cells it was sent, if there is news."""
         state, notes = self.state, []
         if origin := state.origin:
             source = f"run {state.header.origin}"
@@ -163,6 +164,8 @@ class RunView(Answer):
             notes.append(f"Moved to {one_line(state.pin.model, 80)}, because the model before it stayed down.")
         elif state.pin and state.pin.reason == "repinned" and not (origin and origin.reason == "redo"):
             notes.append(f"Repinned to {one_line(state.pin.model, 80)}.")
+        if cells := cells_in(state.request.prompt):
+            notes.append(describe_cells(cells))
         asked = self.config.request_fields["candidates"] if self.config else None
         if self.replayed and not state.header.named and asked not in (None, state.request.candidates):
             labels = one_line(",".join(info.label for info in state.request.candidates), 200)

@@ -30,6 +30,7 @@ from nbfallback.messages import (
 )
 from nbfallback.simulator.fake_data import PromptHints, fake_value, words_in
 from nbfallback.simulator.faults import Fault
+from nbfallback.simulator.fixes import reply_to_fix
 from nbfallback.text import well_formed
 
 ReplyPart = Text | Reasoning | ToolCall
@@ -233,6 +234,8 @@ def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:
         results = [result.content for _, result in conversation.answered_calls]
         hints = PromptHints("\n".join([*results, prompt]))
         return [Text(_as_json(fake_value(schema, hints, optional=True)))]
+    if fix := reply_to_fix(request.messages[-1]):
+        return [Text(fix)]
     answer = f"This is a **simulated** answer to “{_shorten(prompt, 120)}”"
     if not conversation.answered_calls:
         return [Text(f"{answer}\n\nA real model would reply here, streaming word by word in the same way.")]

@@ -331,5 +331,14 @@ def test_the_public_names():
         ],
         *["NbfallbackWarning", "ReasoningDelta", "Restarted", "Run", "RunBusyError", "RunMismatchError"],
         *["RunPausedError", "RunUnfinishedError", "TextDelta", "ToolCallDelta", "ToolError", "UsageError"],
-        *["WrapperModel", "is_retryable", "register_provider", "resolve_model", "tool", "with_model_fallback"],
+        *[
+            "WrapperModel",
+            "is_retryable",
+            "recent_cells",
+            "register_provider",
+            "resolve_model",
+            "suggest_fix",
+            "tool",
+            "with_model_fallback",
+        ],
     ]
