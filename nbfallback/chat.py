@@ -136,12 +136,15 @@ class _Conversations:
     def __init__(self, session: Session) -> None:
         self.by_name: dict[str, Conversation] = {}
         self._session, self._lock = session, threading.Lock()
+        self._reported: set[str] = set()
         if session.shell:  # A cell loses its turn even if it no longer names the chat.
             session.shell.events.register("pre_run_cell", self.drop_outdated)
 
     def drop_outdated(self, *_: object) -> None:
-        running, deleted = self._session.current_cell(), self._session.deleted_cells()
+        running, reported = self._session.current_cell(), self._session.deleted_cells()
         with self._lock:
+            # Each cell of a Run All repeats the same list, although a cell on it may be back, and have run since.
+            deleted, self._reported = reported - self._reported, reported
             for each in list(self.by_name.values()):
                 each.drop_outdated(running, deleted)
 

@@ -55,6 +55,10 @@ class LoggedCell:
     """Its traceback."""
     error_type: type[BaseException] | None = None
     asks_for_fix: bool = False
+    first_number: int = 0
+    """The number that it had when it first ran."""
+    pass_began: int = 0
+    """When all the cells that it first followed were last run again, as by Run All: the number of the first."""
 
     def is_replaced_by(self, other: "LoggedCell") -> bool:
         """Without ids, a cell is known by its text."""
@@ -70,6 +74,7 @@ class CellLog:
         """The latest cell that failed, until it is run again or deleted."""
         self._shell = shell
         self._count = self._depth = 0
+        self._reported: set[str] = set()
         self._recorder: _Recorder | None = None
         self._take_in_earlier_cells()
         shell.events.register("pre_run_cell", self._before_cell)
@@ -94,7 +99,16 @@ class CellLog:
         return LoggedCell(self._count, cell_id, source.replace("\r\n", "\n").lstrip("\n").rstrip())
 
     def _add(self, cell: LoggedCell) -> None:
-        self.cells = [*(each for each in self.cells[1 - MOST_CELLS :] if not each.is_replaced_by(cell)), cell]
+        earlier = next((each for each in self.cells if each.is_replaced_by(cell)), None)
+        cell.first_number = earlier.first_number if earlier else cell.number
+        above = [each.number for each in self.cells if each.first_number < cell.first_number]
+        if earlier and above:
+            cell.pass_began = above[0] if above[0] > earlier.number else earlier.pass_began
+        self.cells = [*(each for each in self.cells if each is not earlier), cell][-MOST_CELLS:]
+
+    def before(self, cell: LoggedCell | None) -> list[LoggedCell]:
+        """What a second Run All has not reached yet lies below the cell, and is left out."""
+        return [each for each in self.cells if cell is None or cell.pass_began <= each.number < cell.number]
 
     def _before_cell(self, info: Any) -> None:
         self._depth += 1
@@ -103,7 +117,7 @@ class CellLog:
         cell_id = info.cell_id
         if hasattr(self._shell, "kernel"):
             request = self._shell.get_parent() or {}
-            self._forget(request.get("metadata", {}).get("deletedCells") or ())
+            self._forget(set(request.get("metadata", {}).get("deletedCells") or ()), cell_id)
             if not request.get("content", {}).get("allow_stdin", True):
                 # nbclient runs each cell once, so the same text again is another cell.
                 cell_id = cell_id or f"execution {self._count}"
@@ -113,7 +127,9 @@ class CellLog:
         self._add(cell)
         self._recorder = _Recorder(self._shell, cell.output, lambda error: self._note_error(cell, error))
 
-    def _forget(self, deleted_ids: Any) -> None:
+    def _forget(self, reported: set[str], running_id: str | None) -> None:
+        # Each cell of a Run All repeats the same list, although a cell on it may be back, and have run since.
+        deleted_ids, self._reported = reported - self._reported - {running_id}, reported
         self.cells = [cell for cell in self.cells if cell.id not in deleted_ids]
         if self.failed and self.failed.id in deleted_ids:
             self.failed = None

@@ -121,8 +121,7 @@ def _log() -> CellLog:
 def _latest(log: CellLog, count: int, before: LoggedCell | None) -> list[LoggedCell]:
     if count > MOST_CELLS:
         raise UsageError(f"A kernel remembers its last {MOST_CELLS} cells, so ask for no more than that.")
-    earlier = [cell for cell in log.cells if before is None or cell.number < before.number]
-    cells = [cell for cell in earlier if not (cell.asks_for_fix or _ONLY_ASKS.fullmatch(cell.source))]
+    cells = [cell for cell in log.before(before) if not (cell.asks_for_fix or _ONLY_ASKS.fullmatch(cell.source))]
     return cells[max(len(cells) - count, 0) :]
 
 

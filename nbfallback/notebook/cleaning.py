@@ -15,7 +15,7 @@ REDACTED = "[redacted]"
 _ASSIGNMENT = re.compile(
     r"""(?P<magic>%(?:set_)?env[ ]++)? (?<![\w-])(?P<name>[\w-]{1,80}+)
     (?= ["']?\]? (?:[ ]?:[ ]?str\b)? (?P<sign>[ ]{0,8}+[:=,][ ]{0,8}+ | [ ])
-        (?: [rb]?(?P<quote>["'])(?P<quoted>[^\n]{1,2000}?)(?P=quote) | (?P<bare>[^\s"',;()]{1,2000}+) ))""",
+        (?: [rb]?(?P<quote>["'])(?P<quoted>[^\n]{1,2000}?)(?P=quote) | (?P<bare>[^\s"',;()]{1,300}+) ))""",
     re.VERBOSE,
 )
 _MAY_BE_SECRET = re.compile(r"key|token|auth|pwd", re.IGNORECASE)

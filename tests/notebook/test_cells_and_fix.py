@@ -75,6 +75,16 @@ def test_cells_and_errors_are_sent_clean_and_replay_after_a_restart_and_under_nb
     assert ["Replayed" in str(notebook.cells[at].outputs) for at in (5, 8)] == [True, True]
 
 
+def test_run_all_in_the_same_kernel_does_not_send_the_cells_below(tmp_path):
+    sources = ["%load_ext nbfallback\nimport os", "%%agent sim/ok --cells 5\nWell?", "below = 1"]
+    with Kernel(tmp_path, load=False) as kernel:
+        for deleted in ([], [], ["0"]):  # A cell that was deleted and brought back is still reported.
+            cells = [kernel.run(code, cell_id=str(at), deleted=deleted) for at, code in enumerate(sources)]
+            assert "Sent 1 cell" in cells[1].text
+            if deleted:
+                assert "replayed" in cells[1].text
+
+
 def test_fix_offers_a_cell_once_and_never_runs_it(kernel):
     assert "There is no error to fix" in kernel.run("%agent fix").printed
     kernel.run("total = 3\nprint(totl)\nran = True", cell_id="a", fails=True)

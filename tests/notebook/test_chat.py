@@ -55,6 +55,9 @@ def test_a_turn_belongs_to_its_cell_and_run_all_is_free(kernel):
         text, card = run_all()[-1]
         assert (text, "turn 3 of eda · replayed" in card, requests()) == ("One|More|More", True, paid)
 
+    for cell_id in "bc":  # Run All reports a deletion with every cell, even if it was undone.
+        kernel.run(turn("More"), cell_id=cell_id, deleted=["b"])
+    assert kernel.value("run.turn") == 3
     assert ask(kernel, "e", "After a deletion", deleted=["c"])[0] == "One|More|After a deletion"
     kernel.run("print('no longer a turn')", cell_id="e")
     assert "One" in kernel.run(turn("Dry", "--dry-run"), cell_id="f").text

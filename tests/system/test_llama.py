@@ -97,3 +97,13 @@ def test_it_answers_a_cell_as_the_fallback_behind_a_failing_primary(url, tmp_pat
         assert "Paris" in cell.html
         attempts = kernel.value("[(attempt.model, attempt.outcome, attempt.cost) for attempt in answer.attempts]")
     assert attempts == [("openai/gpt-4o", "rate_limit", 0), ("llamacpp/smol", "ok", 0)]
+
+
+@pytest.mark.filterwarnings("ignore:.*outgrown")
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_conversation_past_its_context_loses_its_oldest_turns(provider, url):
+    history = [{"role": "user", "content": "Count: " + "1 2 3 " * 2000}, {"role": "assistant", "content": "Done."}]
+    history += [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
+    run = Agent(smol(provider, url)).run(QUESTION, history=history)
+    assert ([attempt.outcome for attempt in run.attempts], run.dropped_turns) == (["context_overflow", "ok"], 1)
+    assert "Paris" in run.text
