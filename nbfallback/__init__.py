@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from nbfallback.providers.registry import register_provider as register_provider
     from nbfallback.providers.registry import resolve_model as resolve_model
     from nbfallback.run import Run as Run
+    from nbfallback.tools.data.python import python_tool as python_tool
+    from nbfallback.tools.data.sql import sql_tools as sql_tools
     from nbfallback.tools.functions import tool as tool
 
 _HOMES = {
@@ -45,6 +47,8 @@ _HOMES = {
     "providers.model": ["Model", "ModelStream", "WrapperModel"],
     "providers.registry": ["register_provider", "resolve_model"],
     "run": ["Run"],
+    "tools.data.python": ["python_tool"],
+    "tools.data.sql": ["sql_tools"],
     "tools.functions": ["tool"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

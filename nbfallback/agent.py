@@ -115,13 +115,17 @@ class Agent:
         """The candidates that it was given."""
         return self._chain
 
+    @property
+    def tools(self) -> list[Tool | Callable[..., Any]]:
+        """The tools that it was given."""
+        tools, undeclared = self._toolbox or Toolbox({})
+        return [tool.function if name in undeclared else tool for name, tool in tools.items()]
+
     def replace(self, **changes: Any) -> "Agent":
         """A copy with some of the constructor's arguments changed."""
-        tools, undeclared = self._toolbox or Toolbox({})
-        given_tools = [tool.function if name in undeclared else tool for name, tool in tools.items()]
         arguments = {
             "model": self._chain,
-            "tools": given_tools if self._toolbox else None,
+            "tools": self.tools if self._toolbox else None,
             "system": self._system,
             "output": self._output.kind if self._output else None,
             "settings": self._settings,

@@ -79,6 +79,12 @@ TOOLS_AND_OUTPUT = (
     Flag("--background", None, "free the kernel; the cell gets a Stop button"),
     Flag("--journal", "WHERE", "a path, :memory:, a PostgreSQL URL or a variable"),
 )
+DATA = (
+    Flag("--data", "FRAME", "let the model query and plot these DataFrames", nargs="+", repeats=True),
+    Flag("--python", None, "let it run Python that you approve, on copies of them"),
+    Flag("--keep", "VARIABLE", "bring these variables back from its code", nargs="+", repeats=True),
+    Flag("--code-timeout", "SECONDS", "stop a query (30) or a piece of code (60) after this long", float),
+)
 EACH = Flag("--each", "FRAME", "one run a row, with {column} in the prompt")
 # Each is passed to `Agent.map` under its own name.
 BATCH = (
@@ -89,6 +95,7 @@ BATCH = (
 # Each switch is named for the method of `Run` that it calls.
 DECISIONS = (
     Flag("--approve", None, "let them run"),
+    Flag("--approve-all", None, "let all of the run's code run, now and later"),
     Flag("--deny", None, "refuse them"),
     Flag("--retry", None, "run a call that is in doubt again"),
     Flag("--reuse", None, "take the result of the earlier write"),
@@ -293,9 +300,9 @@ def split_commas(values: Iterable[str] | None) -> list[str]:
     return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
 
 
-def require_variable_name(name: str) -> None:
+def require_variable_name(name: str, flag: str = "-o") -> None:
     if not name.isidentifier() or keyword.iskeyword(name):
-        raise UsageError(f"-o takes a variable's name, such as `answer`, not {name!r}.")
+        raise UsageError(f"{flag} takes a variable's name, such as `answer`, not {name!r}.")
 
 
 def values_given(options: Options, flags: Iterable[Flag]) -> dict[str, Any]:

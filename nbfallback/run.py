@@ -4,11 +4,12 @@ import inspect
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from nbfallback.blocking import block_on
-from nbfallback.errors import LimitError, NbfallbackError, NbfallbackWarning, UsageError
+from nbfallback.errors import LimitError, NbfallbackError, NbfallbackWarning, RunUnfinishedError, UsageError
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.messages import Citation
 from nbfallback.providers.model import Model
@@ -18,11 +19,15 @@ from nbfallback.runner.context import RunContext
 from nbfallback.runner.decisions import CHOICES, Question, decide
 from nbfallback.runner.loop import Execution, RunRequest
 from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.scratch import Scratch, rebuild_variables
 from nbfallback.runner.session import current_session
 from nbfallback.runner.state import State
 from nbfallback.runner.view import ReplayInfo, RunView, diff_table
+from nbfallback.store.export import adopt
 from nbfallback.store.records import Decision, Entry, PinEntry
 from nbfallback.text import clip, well_formed
+from nbfallback.tools.data.listing import data_tools_of
+from nbfallback.tools.data.python import PythonTool
 from nbfallback.values import encode_result
 
 if TYPE_CHECKING:
@@ -46,6 +51,8 @@ class Run(RunView):
     def __init__(self, recorder: RunRecorder, config: AgentConfig | None, info: ReplayInfo | None = None) -> None:
         super().__init__(recorder, config, info)
         self._made_at = time.time()
+        self.captured_variables: Mapping[str, Any] | None = None
+        """What its scratch kernel held, if this process has run its code."""
 
     @property
     def recorder(self) -> RunRecorder:
@@ -92,9 +99,48 @@ class Run(RunView):
         answer = self.state.answer
         return answer.message.citations if answer else ()
 
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """The values that the model's code has left in its scratch kernel."""
+        if self.captured_variables is None:
+            now, config = self.snapshot(), self._usable_config()
+            if now.status != "done":
+                raise RunUnfinishedError(
+                    f"Run {self.id!r} is {now.status}, and has no variables until it has finished."
+                )
+            tool = config.tools.get("python") if config else None
+            if not isinstance(tool, PythonTool):
+                if "python" in data_tools_of(now.state.request.tools):
+                    raise UsageError(
+                        f"A journal holds no values. Run the cell of run {self.id!r} again to rebuild them."
+                    )
+                raise UsageError(f"Run {self.id!r} has no variables, because it had no python_tool (--python).")
+            self.captured_variables = block_on(lambda task: rebuild_variables(tool, now.recorder))
+        return self.captured_variables
+
     def approve(self, call: Which = None, *, resume: bool = True) -> Self:
         """Let a call run that waits for approval, or that may repeat another run's write."""
         return self._decide("approve", call, "", resume)
+
+    def approve_all(self, *, resume: bool = True) -> Self:
+        """Let all of this run's code run: what waits, what the model has yet to write, and what came by import."""
+        shown = self.last_seen() if self.last_seen().pending else self.snapshot()
+        questions = [question for question in shown.pending if question.code is not None]
+        if "python" not in data_tools_of(shown.state.request.tools) or (shown.pending and not questions):
+            raise UsageError(f"Run {self.id!r} does not wait to run code. To let other calls run, use approve().")
+
+        def entries(state: State) -> list[Entry]:
+            return [entry for each in questions for entry in decide(state, each, "approve", covers_later_calls=True)]
+
+        self._amend(shown.recorder, entries)
+        recorder = self.recorder
+        adopts = recorder.state.header.imported > 0 and not recorder.state.waiting
+        if adopts:
+            adopt(recorder.store, recorder.id)
+            self.recorder = RunRecorder.load(recorder.store, recorder.id)
+        if resume and adopts and self.status == "done":
+            self._resume()  # Its code can now be rechecked.
+        return self.resume() if resume else self
 
     def deny(self, reason: str = "", call: Which = None, *, resume: bool = True) -> Self:
         """Refuse a call. The model is told so, and why."""
@@ -236,6 +282,7 @@ class Run(RunView):
 
     def _follow(self, run: "Run") -> None:
         self.recorder, self.config, self.info = run.last_seen().recorder, run.config, run.info
+        self.captured_variables = run.captured_variables
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         from nbfallback.render import Extras, mimebundle
@@ -326,9 +373,15 @@ async def execute(request: RunRequest, context: RunContext, on_run: Callable[[Ru
         if on_run:
             on_run(latest)
 
-    try:
-        result = await Execution(request, context, note).run()
-    except NbfallbackError as error:
-        error.run = latest
-        raise
-    return Run(result.recorder, result.config, result.info)
+    with closing(Scratch()) as scratch:
+        try:
+            result = await Execution(request, replace(context, run_code=scratch.call), note).run()
+        except NbfallbackError as error:
+            error.run = latest
+            raise
+        run, tool = Run(result.recorder, result.config, result.info), request.config.tools.get("python")
+        if isinstance(tool, PythonTool) and not context.batch:  # A batch's table has no place for variables.
+            run.captured_variables = await scratch.finish(tool, result.recorder)
+            if on_run:
+                on_run(run)
+    return run

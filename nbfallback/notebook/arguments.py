@@ -19,6 +19,7 @@ from nbfallback.errors import UsageError
 from nbfallback.fallback.chain import Chain
 from nbfallback.flags import Flag, Options, Parser, split_commas
 from nbfallback.journal import Journal
+from nbfallback.notebook import data_flags
 from nbfallback.notebook.outcome import NoRun
 from nbfallback.notebook.settings import Settings
 from nbfallback.output import is_output_type
@@ -42,7 +43,7 @@ def _parser(usage: str, sections: Mapping[str, Sequence[Flag]]) -> Parser:
     return Parser("%agent", sections, usage=usage.replace("%", "%%"), advice=" See `%agent help`.", add_help=False)
 
 
-_AGENT_SECTIONS = {"Tools and output": flags.TOOLS_AND_OUTPUT, **flags.MODEL_SECTIONS}
+_AGENT_SECTIONS = {"Your data": flags.DATA, "Tools and output": flags.TOOLS_AND_OUTPUT, **flags.MODEL_SECTIONS}
 CELL_PARSER = _parser(
     "%%agent [MODEL[,MODEL...] | ALIAS | VARIABLE] [flags]\n       The prompt, with {variables}.",
     {
@@ -92,6 +93,7 @@ def parse(parser: Parser, words: list[str]) -> Options:
         # --tools takes all the words after it, but one with a slash can only be a model.
         models += [word for word in options.tools if "/" in word]
         options.tools = split_commas(word for word in options.tools if "/" not in word)
+    models += data_flags.read_names(options)
     options.model = split_commas(models) + split_commas(options.model)
     if options.out is not None:
         flags.require_variable_name(options.out)
@@ -268,11 +270,23 @@ def _agent_arguments(settings: Settings, options: Options) -> dict[str, Any]:
         arguments["system"] = look_up(namespace, options.system_var, "string", lambda value: isinstance(value, str))
     if options.tools is not None:
         arguments["tools"] = _find_tools(namespace, options.tools)
+    if options.data or options.python:
+        arguments["tools"] = _with_data_tools(namespace, options, arguments.get("tools"))
     if options.schema:
         arguments["output"] = find_type(namespace, options.schema)
     if options.journal is not None:
         arguments["journal"] = _chosen_journal(settings, options)
     return arguments
+
+
+def _with_data_tools(namespace: Namespace, options: Options, tools: list[Any] | None) -> list[Any]:
+    """They are added to those of --tools, or else to those of an `Agent` that is named."""
+    if tools is None:
+        agent = _named_agent(namespace, options)
+        tools = agent.tools if agent else []
+    what, fits = ("variable", lambda value: True) if options.python else ("DataFrame", is_table)
+    values = {name: look_up(namespace, name, what, fits) for name in options.data or ()}
+    return [*tools, *data_flags.data_tools(values, options)]
 
 
 def _default_models(settings: Settings) -> list[str]:

@@ -83,6 +83,9 @@ class DecisionButtons:
                 is_default = question.reason == "approval" and decision == "approve"  # repeating a write never is
                 answer = partial(getattr(Run, decision), call=question.key, resume=False)
                 controls.append(self._button(question.key, label, call, answer, is_default=is_default))
+        if question.code is not None:
+            approve_all = partial(Run.approve_all, resume=False)
+            controls.insert(1, self._button(question.key, "Approve all code in this run", call, approve_all))
         if labelled:
             controls.append(html(macros(CELL).call_label(question)))
         return row(*controls, classes="row")

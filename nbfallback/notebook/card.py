@@ -10,7 +10,7 @@ from nbfallback.notebook.code_cells import code_of
 from nbfallback.notebook.outcome import OutputVariable
 from nbfallback.notebook.widgets import Widget, close
 from nbfallback.render import Bundle, Extras, mimebundle
-from nbfallback.render.templates import CELL, macros
+from nbfallback.render.templates import CARD, CELL, macros
 from nbfallback.render.view import is_settled
 from nbfallback.run import Run, variable_of
 from nbfallback.runner.branches import latest_retry
@@ -138,7 +138,7 @@ class RunCard:
             notes.append(_CLICK_IS_QUEUED)
         if run.status == "done" and self.has_cell_ended and self.extras.format == "code":
             notes.append(_CODE_IS_DUE)
-            ending += str(macros(CELL).add_cell_button(code_of(run.text)))
+            ending += str(macros(CARD).add_cell_button(code_of(run.text)))
         if run.status == "done" and self.has_cell_failed:
             ending += str(macros(CELL).hide_error())
         bundle = mimebundle(run, self.extras._replace(notes=notes, log=remarks.log, variable=self._drawn_variable))

@@ -16,7 +16,7 @@ from nbfallback.chat import Chat, chat_names, conversation
 from nbfallback.errors import JournalError, NbfallbackWarning, UsageError
 from nbfallback.flags import Options, split_commas, split_line
 from nbfallback.messages import Media
-from nbfallback.notebook import arguments
+from nbfallback.notebook import arguments, data_flags
 from nbfallback.notebook.cell_text import refuse_flags_at_the_end, split_cell
 from nbfallback.notebook.cells import (
     NothingToFixError,
@@ -48,7 +48,7 @@ _FORMAT_INSTRUCTIONS = {
 }
 _CLASHES = {
     "--chat": ("--after",),
-    "--each": ("--after", "--chat", "--cells", "--run", "--background", "--raw"),
+    "--each": ("--after", "--chat", "--cells", "--keep", "--run", "--background", "--raw"),
     "--system": ("--system-var",),
 }
 _WENT_BACK = "The chat went back to this turn, and dropped {}. Each returns when its cell is run again."
@@ -104,14 +104,15 @@ def _ask_once(
 ) -> None:
     notes: list[str] = []
     media: list[Media] = []
-    prompt = body
+    prompt, inputs = body, split_commas(options.attach)
     if not options.raw:
         template = Template(body)
+        inputs += template.names
         if options.out in template.names:
             raise UsageError(_READS_ITS_OUTPUT.format(f"`{{{options.out}}}` with `-o {options.out}`"))
         prompt = template.render(settings.namespace, notes.append, media)
     if prompt.strip():  # a blank prompt stays blank, so that the agent refuses it
-        prompt += _format_instruction(options)
+        prompt += _format_instruction(options) + data_flags.keep_instruction(options)
     attach = [*media, *arguments.find_attachments(settings.namespace, options.attach or [])]
     if options.cells is not None:
         attach += recent_cells(options.cells)
@@ -128,8 +129,10 @@ def _ask_once(
             notes.append(_WENT_BACK.format(plural(lost, "later turn")))
         stream = ask(chat=options.chat)
         badges.append(turn_badge(options.chat, after.turn + 1 if after else 1))
+    notes += data_flags.unsent_frames(settings.namespace, body, [*inputs, *(options.keep or ())], stream)
     extras = Extras(options.format, tuple(notes), variable=options.out, badges=badges)
-    open_displays().show(agent, stream, variable, extras, bool(options.background))
+    with data_flags.keeping(settings.namespace, options, stream, inputs):
+        open_displays().show(agent, stream, variable, extras, bool(options.background))
 
 
 def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str, variable: OutputVariable) -> None:
@@ -329,11 +332,8 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
         options.out = name
     variable.bind(options.out)
     agent = arguments.build_agent(settings, options, inherits=True)
-    if options.result is not None:
-        run.resolve(options.result, call=options.call, resume=False)
-    elif decisions:
-        decide = getattr(run, decisions[0].removeprefix("--"))
-        decide(call=options.call, resume=False)
+    if decisions:
+        _decide(run, decisions[0], options)
     if options.repin is not None:
         run.repin(options.repin, resume=False)
     try:
@@ -343,7 +343,18 @@ def _resume(settings: Settings, words: list[str], variable: OutputVariable) -> N
             raise UsageError(f"Your answer is recorded. {error}") from None
         raise
     extras = Extras(options.format or settings.format, variable=options.out)
-    open_displays().show(agent, stream, variable, extras, bool(options.background))
+    with data_flags.keeping(settings.namespace, options, stream):
+        open_displays().show(agent, stream, variable, extras, bool(options.background))
+
+
+def _decide(run: Run, flag: str, options: Options) -> None:
+    if options.result is not None:
+        run.resolve(options.result, call=options.call, resume=False)
+    elif options.approve_all:
+        run.approve_all(resume=False)
+    else:
+        decide = getattr(run, flag.removeprefix("--"))
+        decide(call=options.call, resume=False)
 
 
 def _run_to_resume(settings: Settings, options: Options, name: str) -> Run:

@@ -32,6 +32,7 @@ from nbfallback.simulator.faults import FAULT_NAMES
 from nbfallback.simulator.model import NAMES
 from nbfallback.store.queries import recent_models, recent_run_ids
 from nbfallback.tools import EFFECTS, Tool
+from nbfallback.values.tables import is_table
 
 Suggestions = dict[str, str]
 """Each text, and what kind of thing it names."""
@@ -108,6 +109,7 @@ class _Completer:
             "--run": self._run_ids,
             "--schema": lambda: self._variables("class", _is_schema),
             "--each": lambda: self._variables("DataFrame", holds_rows),
+            "--data": lambda: self._variables("DataFrame", is_table),
             "--inject": lambda: _suggest("fault", (*_STATUSES, *FAULT_NAMES)),
         }
         return suggesters[flag.name]() if flag.name in suggesters else None

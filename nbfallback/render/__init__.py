@@ -24,6 +24,7 @@ from nbfallback.render.view import (
     is_settled,
     present_state,
 )
+from nbfallback.runner.decisions import set_off
 from nbfallback.runner.view import RunView
 from nbfallback.text import one_line, signature
 
@@ -130,9 +131,14 @@ def _lines_below(card: CardView) -> Iterator[str]:
     if card.sources:
         yield "Sources:"
         yield from (f"  {one_line(f'{each.title} {each.url}', 700)}" for each in card.sources)
+    if card.sent:
+        yield f"{card.sent.summary}."
     yield from (note.text for note in card.notes)
     for question in card.questions:
-        yield f"{question.tool}({excerpt(question.arguments, 4000)}) {question.situation}."
+        if question.code is None:
+            yield f"{question.tool}({excerpt(question.arguments, 4000)}) {question.situation}."
+        else:
+            yield f"{question.tool} {question.situation}:{set_off(question.code)}"
         if question.earlier:
             yield f"The earlier call was {question.earlier.name}({excerpt(question.earlier.arguments, 4000)})."
     if card.advice:

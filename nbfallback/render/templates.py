@@ -11,8 +11,11 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
+from markupsafe import Markup
+
 from nbfallback.output import unfenced
 from nbfallback.render import style
+from nbfallback.render.highlight import highlight
 from nbfallback.render.markdown import markdown
 from nbfallback.text import one_line, plural, printable, signature
 
@@ -37,6 +40,7 @@ _FILTERS = {
     "printable": printable,
     "unfenced": unfenced,
     "thousands": "{:,}".format,
+    "highlighted": lambda code, language: Markup(highlight(code, language)),
     "markdown": markdown,
     # Rendering a long answer is nearly all that its replay costs.
     "cached_markdown": lru_cache(maxsize=32)(markdown),

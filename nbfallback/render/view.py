@@ -12,14 +12,18 @@ from typing import NamedTuple
 
 from nbfallback.errors import describe
 from nbfallback.messages import Attempt, Citation, Message
+from nbfallback.render.code import CodeView, Sent, code_view, what_was_sent
 from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, model_name, money
 from nbfallback.runner.decisions import Question, approved_calls, is_ready_to_continue, resume_command
-from nbfallback.runner.state import Call, Step
+from nbfallback.runner.state import Call, State, Step
 from nbfallback.runner.view import EARLY_ENDINGS, RunView, describe_calls
 from nbfallback.text import one_line, plural, printable
+from nbfallback.tools.data.listing import data_tools_of
 
 MOST_BARS = 12
 MOST_STEPS = 12
+MOST_STEPS_WITH_CODE = 50
+"""Queries and code are results in their own right, and not only the way to an answer."""
 MOST_CALLS_IN_A_STEP = 12
 MOST_QUESTIONS = 16
 MOST_SOURCES = 30
@@ -127,6 +131,7 @@ class CallView(NamedTuple):
     outcome: str = RUNNING
     content: str = ""
     """Its result or its error."""
+    code: CodeView | None = None
 
     @property
     def mark(self) -> Mark:
@@ -151,6 +156,7 @@ class QuestionView(NamedTuple):
     """How to answer this question alone."""
     earlier: CallView | None
     """The write that it may repeat, unless that was the very same call."""
+    code: str | None = None
 
 
 class CardView(NamedTuple):
@@ -175,6 +181,7 @@ class CardView(NamedTuple):
     """Set only for a replay."""
     log: str
     sources: Sequence[Citation] = ()
+    sent: Sent | None = None
     dateline: str = ""
     """For saved output of an unfinished run: when it was drawn, and how to learn what has happened since."""
 
@@ -191,7 +198,7 @@ def card_view(run: RunView, extras: Extras | None = None) -> CardView:
         byline=_byline(run),
         badges=(*extras.badges, *_badges(run)),
         timeline=timeline(state.steps, state.pinned, run.earlier_attempts),
-        steps=_steps(state.steps, is_running=run.status == "running"),
+        steps=_steps(state, is_running=run.status == "running"),
         text=text,
         is_partial=bool(text) and not is_done,
         format=extras.format,
@@ -209,6 +216,7 @@ def card_view(run: RunView, extras: Extras | None = None) -> CardView:
         recorded_at=state.records[-1].at if run.replayed else None,
         log=extras.log,
         sources=state.answer.message.citations[:MOST_SOURCES] if state.answer else (),
+        sent=what_was_sent(state),
     )
 
 
@@ -322,18 +330,23 @@ def _attempt_mark(attempt: Attempt, *, pinned: bool, kept: bool, earlier: bool) 
     return _ATTEMPT_MARKS.get(attempt.outcome, Mark("✕", "", RED))._replace(label=label)
 
 
-def _steps(steps: Sequence[Step], is_running: bool) -> tuple[StepView | str, ...]:
-    if len(steps) > MOST_STEPS:
-        ends = MOST_STEPS // 2 - 1
-        between = steps[ends:-ends]
-        calls = plural(sum(len(step.calls) for step in between), "tool call")
-        left_out = f"… {len(between):,} more steps, {calls}"
-        return (*_steps(steps[:ends], is_running), left_out, *_steps(steps[-ends:], is_running))
-    return tuple(_step(step, step.response.message, is_running) for step in steps if step.response)
+def _steps(state: State, is_running: bool) -> tuple[StepView | str, ...]:
+    def views(steps: Sequence[Step]) -> tuple[StepView, ...]:
+        return tuple(_step(state, step, step.response.message, is_running) for step in steps if step.response)
+
+    most = MOST_STEPS_WITH_CODE if data_tools_of(state.request.tools) else MOST_STEPS
+    if len(state.steps) <= most:
+        return views(state.steps)
+    ends = most // 2 - 1
+    between = state.steps[ends:-ends]
+    calls = plural(sum(len(step.calls) for step in between), "tool call")
+    return (*views(state.steps[:ends]), f"… {len(between):,} more steps, {calls}", *views(state.steps[-ends:]))
 
 
-def _step(step: Step, message: Message, is_running: bool) -> StepView:
-    calls: list[CallView | str] = [call_view(call, is_running) for call in step.calls[:MOST_CALLS_IN_A_STEP]]
+def _step(state: State, step: Step, message: Message, is_running: bool) -> StepView:
+    calls: list[CallView | str] = [
+        call_view(call, is_running)._replace(code=code_view(state, call)) for call in step.calls[:MOST_CALLS_IN_A_STEP]
+    ]
     if len(step.calls) > MOST_CALLS_IN_A_STEP:
         calls.append(f"… {plural(len(step.calls) - MOST_CALLS_IN_A_STEP, 'more tool call')}")
     return StepView(reasoning=message.reasoning, text=message.text, repair=step.repair, calls=tuple(calls))
@@ -415,6 +428,7 @@ def _question(run: RunView, question: Question, extras: Extras) -> QuestionView:
         earlier = CallView(tool, question.earlier_arguments, "in doubt" if result is None else "ok", result or "")
     return QuestionView(
         earlier=earlier,
+        code=question.code,
         tool=one_line(question.tool, 64),
         arguments=question.arguments,
         situation=printable(question.situation),

@@ -38,14 +38,15 @@ from nbfallback.store.records import (
     digest,
 )
 from nbfallback.text import did_you_mean
+from nbfallback.tools import Tool
 from nbfallback.values import encode_result
 
 
-def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
+def branch(source: RunRecorder, fresh: ResultEntry, tool: Tool) -> RunRecorder:
     """The run that `source` would have been, had this `read` given the fresh result. It may exist already."""
     step, position = fresh.step, fresh.position
     response = source.state.steps[step - 1].response
-    run_id = digest(source.id, response, position, fresh.outcome, fresh.content, *fresh.media)
+    run_id = digest(source.id, response, position, *_compared(fresh, tool))
     if found := RunRecorder.find(source.store, run_id):
         return found
 
@@ -60,6 +61,11 @@ def branch(source: RunRecorder, fresh: ResultEntry) -> RunRecorder:
     recorder.add(OriginEntry("branch", step, fresh.name))
     recorder.add(fresh)
     return recorder
+
+
+def _compared(result: ResultEntry, tool: Tool) -> tuple[Any, ...]:
+    """What two results must share to count as the same."""
+    return result.outcome, result.content, *(result.media if tool.compares_media else ())
 
 
 def retry(source: RunRecorder, calls: list[Call], is_stale: bool) -> RunRecorder:
@@ -250,7 +256,7 @@ class Rechecker:
             if fresh is None:
                 return Found(recorder, tuple(left_behind), await self._describe(recorder, stale_reads=[]))
             left_behind.append(recorder)
-            recorder = await in_worker_thread(partial(branch, recorder, fresh))
+            recorder = await in_worker_thread(partial(branch, recorder, fresh, self._tools[fresh.name]))
 
     async def _go_to_redo(self, recorder: RunRecorder) -> RunRecorder:
         """A redo takes the place of a fallback's answer once the first candidate has replied in it."""
@@ -304,7 +310,12 @@ class Rechecker:
                 continue
             if result.effect is not None and result.outcome not in ("supplied", "reused"):
                 reads.append(call)
-        return reads
+        # A runaway call would take its whole limit on every replay. If the model got on without it, it is left out.
+        last_success = max((call.step for call in reads if call.result and call.result.outcome == "ok"), default=0)
+        return [call for call in reads if call.step >= last_success or not self._ran_into_limit(call)]
+
+    def _ran_into_limit(self, call: Call) -> bool:
+        return call.result is not None and self._tools[call.name].ran_into_limit(call.result)
 
     def _lacks_approval(self, call: Call) -> bool:
         return self._tools[call.name].approval and not call.cleared
@@ -325,8 +336,8 @@ class Rechecker:
             self._context.emit(ToolEnded(*call.address, self._fresh[key].outcome, self._fresh[key].content))
         fresh, recorded = self._fresh[key], call.result
         assert recorded
-        is_same = fresh.outcome == recorded.outcome and fresh.content == recorded.content
-        return None if is_same and fresh.media == recorded.media else fresh
+        tool = self._tools[call.name]
+        return None if _compared(fresh, tool) == _compared(recorded, tool) else fresh
 
     async def _read(self, recorder: RunRecorder, call: Call) -> ResultEntry:
         tool = self._tools[call.name]

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -85,6 +85,8 @@ class RunContext:
     caller: "CallingRun | None" = field(default_factory=current_run.get)
     cell: CellExecution | None = None
     """The notebook cell that asks for the run. A resume has none: the run still belongs to the cell that asked."""
+    run_code: Callable[..., Awaitable[Any]] | None = None
+    """`Scratch.call`, which runs a call of the python tool in the run's own kernel."""
     replay_only: bool = field(default_factory=lambda: current_session().replay_only)
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from textwrap import indent
 from typing import NamedTuple
 
 from nbfallback.errors import RunPausedError, UsageError
@@ -18,7 +19,8 @@ from nbfallback.store.records import (
     ResultEntry,
     Status,
 )
-from nbfallback.text import clip
+from nbfallback.text import clip, printable
+from nbfallback.tools.data.listing import code_in
 
 CHOICES: dict[Reason, tuple[Decision, ...]] = {
     "approval": ("approve", "deny"),
@@ -29,6 +31,10 @@ _WHY_IT_NEEDS_APPROVAL = {
     "import": " here: its run was imported, and may have gone on where it came from",
     "stale": ": it failed before, and the data that the model had read for it has changed since",
 }
+_ABOUT_CODE = (
+    "It works on copies of your variables, but it is not in a sandbox, and can do whatever you can. "
+    "Approved code runs again whenever the cell does"
+)
 _WHY_IT_MAY_REPEAT = {
     "prompt": "another run of this prompt",
     "cell": "an earlier version of this cell, or this cell with other data,",
@@ -57,6 +63,8 @@ class Question(NamedTuple):
     cause: str | None = None
     """Why a repeat is suspected, or why a tool that normally needs no approval needs one."""
     run_id: str = ""
+    code: str | None = None
+    """What a call of the python tool would run."""
 
     @property
     def choices(self) -> tuple[Decision, ...]:
@@ -65,6 +73,8 @@ class Question(NamedTuple):
 
     @property
     def situation(self) -> str:
+        if self.code is not None:
+            return f"needs your approval{_WHY_IT_NEEDS_APPROVAL.get(self.cause or '', '')}. {_ABOUT_CODE}"
         if self.reason == "approval":
             return f"needs your approval{_WHY_IT_NEEDS_APPROVAL.get(self.cause or '', '')}"
         if self.reason == "doubt":
@@ -88,9 +98,13 @@ class Question(NamedTuple):
         if variable is None:
             which = f" --call {self.position}" if is_one_of_several else ""
             flags = " or ".join("--result TEXT" if choice == "resolve" else f"--{choice}" for choice in self.choices)
+            if self.code is not None and not is_one_of_several:
+                flags = "--approve, --approve-all or --deny"
             opening = "Check, then answer" if self.reason == "doubt" else "Answer"
             return f"{opening} with {resume_command(self.run_id)}{which} {flags}"
-        if self.reason == "approval":
+        if self.code is not None:
+            words = f"Answer with {variable}.approve(), {variable}.approve_all() or {variable}.deny()."
+        elif self.reason == "approval":
             words = f"Answer with {variable}.approve() or {variable}.deny()."
         elif self.reason == "doubt":
             words = f"Check, then {variable}.retry() to do it again, or {variable}.resolve(result) if it happened."
@@ -110,6 +124,14 @@ def approved_calls(state: State) -> list[Call]:
     return [call for step in state.steps[-1:] for call in step.calls if call.cleared and call.is_runnable]
 
 
+def has_approved_all(state: State) -> bool:
+    """Whether the user has approved all of this run's code. That holds for no branch, and in no other journal."""
+    return any(
+        isinstance(record.entry, DecisionEntry) and record.entry.covers_later_calls and not record.inherited
+        for record in state.records[state.header.imported :]
+    )
+
+
 def is_ready_to_continue(state: State, status: Status) -> bool:
     """Whether the run waits only to be resumed, after a decision, a repin or a fork. It is stored as interrupted."""
     if status != "interrupted" or state.waiting:
@@ -127,6 +149,7 @@ def open_questions(state: State) -> list[Question]:
 
 
 def _question(state: State, call: Call, asked: QuestionEntry) -> Question:
+    arguments = code_in(state.request.tools, call.name, call.arguments) or {}
     return Question(
         key=call.question_key,
         reason=asked.reason,
@@ -143,14 +166,23 @@ def _question(state: State, call: Call, asked: QuestionEntry) -> Question:
         earlier_arguments=asked.earlier_arguments,
         cause=asked.cause,
         run_id=state.header.run_id,
+        code=arguments.get("code"),
     )
+
+
+def set_off(code: str) -> str:
+    """Code as a paragraph of its own in plain text."""
+    return f"\n\n{indent(printable(code), '    ')}\n"
 
 
 def paused(state: State) -> RunPausedError:
     questions = open_questions(state)
     lines = [f"Run {state.header.run_id!r} is paused."]
     for question in questions[:5]:
-        lines.append(f"{question.tool}({clip(question.arguments, 300)}) {question.situation}.")
+        if question.code is None:
+            lines.append(f"{question.tool}({clip(question.arguments, 300)}) {question.situation}.")
+        else:
+            lines.append(f"{question.tool} {question.situation}:{set_off(question.code)}")
         if question.earlier_arguments and question.cause != "arguments":
             lines.append(f"The earlier call was {question.earlier_tool}({clip(question.earlier_arguments, 300)}).")
     if state.origin and state.origin.reason == "branch":
@@ -162,7 +194,9 @@ def paused(state: State) -> RunPausedError:
     return RunPausedError("\n".join(lines))
 
 
-def decide(state: State, question: Question, decision: Decision, content: str = "") -> list[Entry]:
+def decide(
+    state: State, question: Question, decision: Decision, content: str = "", covers_later_calls: bool = False
+) -> list[Entry]:
     """What records the decision. The first answer wins; giving it again adds nothing."""
     call: Call = state.steps[question.step - 1].calls[question.position]
     if not (call.question and call.question_key == question.key):
@@ -173,7 +207,7 @@ def decide(state: State, question: Question, decision: Decision, content: str = 
         raise UsageError(f"That call to {call.name} {how}, and the first answer stands. Run the cell again.")
     if decision not in question.choices:
         raise UsageError(f"{call.name} {question.situation}, which {decision}() does not answer. {question.advice}")
-    entries: list[Entry] = [DecisionEntry(*call.address, question.key, decision)]
+    entries: list[Entry] = [DecisionEntry(*call.address, question.key, decision, covers_later_calls)]
     if decision == "deny":
         refusal = f"The user denied this call, and it was not run. {content}".strip()
         entries.append(ResultEntry(*call.address, refusal, "denied"))

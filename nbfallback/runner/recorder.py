@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import anyio
 from msgspec.structs import replace
 
-from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, UsageError
+from nbfallback.errors import JournalError, NbfallbackError, RunBusyError, RunPausedError, UsageError
 from nbfallback.messages import Message
 from nbfallback.providers import keys
 from nbfallback.runner.context import ClaimHolder, in_worker_thread
@@ -181,7 +181,8 @@ class RunRecorder:
         records_are_lost = isinstance(error, JournalError | RunBusyError)
         if action in ("finish", "pause") and not records_are_lost:
             return "done" if action == "finish" else "paused"
-        if error is None and self.state.waiting:  # Some calls have their answer, and others still wait for one.
+        # Some calls have their answer, and others still wait for one.
+        if isinstance(error, RunPausedError | None) and self.state.waiting:
             return "paused"
         return "failed" if isinstance(error, Exception) else "interrupted"
 

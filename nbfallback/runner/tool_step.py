@@ -11,7 +11,7 @@ import inspect
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -24,12 +24,14 @@ from nbfallback.messages import Json
 from nbfallback.providers import keys
 from nbfallback.runner.config import AgentConfig
 from nbfallback.runner.context import CallingRun, RunContext, current_run
+from nbfallback.runner.decisions import has_approved_all, paused
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.state import Call
 from nbfallback.runner.write_guard import WriteGuard
-from nbfallback.store.records import IntentEntry, QuestionEntry, RaisedEntry, ResultEntry, digest
+from nbfallback.store.records import DecisionEntry, IntentEntry, QuestionEntry, RaisedEntry, ResultEntry, digest
 from nbfallback.text import clip, did_you_mean
 from nbfallback.tools import Tool
+from nbfallback.tools.data.python import PythonTool
 from nbfallback.values import Content, describe_exception, result_content
 
 PARALLEL_CALLS = 16
@@ -52,11 +54,28 @@ class ToolStep:
             await self._settle(calls[0])  # Its intent then shares a commit with the response.
         else:
             await self._recorder.save()
+            code = [call for call in calls if self._is_code(call)]
             async with anyio.create_task_group() as group:
+                group.start_soon(self._settle_in_order, code)
                 for call in calls:
-                    group.start_soon(self._settle, call)
+                    if not self._is_code(call):
+                        group.start_soon(self._settle, call)
         if self._failure:
             raise self._failure
+        if all(call.is_runnable and self._waits_for_earlier_code(call) for call in calls):
+            raise paused(self._recorder.state)
+
+    async def _settle_in_order(self, calls: list[Call]) -> None:
+        for call in calls:
+            await self._settle(call)
+
+    def _is_code(self, call: Call) -> bool:
+        return isinstance(self._config.tools.get(call.name), PythonTool)
+
+    def _waits_for_earlier_code(self, call: Call) -> bool:
+        """Each piece of code builds on those before it, in whatever order they are approved."""
+        earlier = self._recorder.state.steps[-1].calls[: call.position]
+        return self._is_code(call) and any(each.name == call.name and each.result is None for each in earlier)
 
     async def _settle(self, call: Call) -> None:
         """A failure is kept for later. Raised here it would cancel the other calls, and so put them in doubt."""
@@ -83,7 +102,16 @@ class ToolStep:
                 await self._context.before_write()
             if self._failure is None:
                 question = await self._begin(call, tool, arguments)
-                await (self._recorder.save(question) if question else self._run(call, tool, arguments))
+                if question:
+                    await self._ask(call, question)
+                elif not self._waits_for_earlier_code(call):
+                    await self._run(call, tool, arguments)
+
+    async def _ask(self, call: Call, question: QuestionEntry) -> None:
+        """If the user has approved all of this run's code, that answers it, and the call runs in the next round."""
+        await self._recorder.save(question)
+        if self._is_code(call) and has_approved_all(self._recorder.state):
+            await self._recorder.save(DecisionEntry(*call.address, call.question_key, "approve"))
 
     def _tool_for(self, call: Call) -> Tool:
         tools, name = self._config.tools, clip(call.name, 80)
@@ -161,7 +189,11 @@ async def invoke(
 ) -> ResultEntry | BaseException:
     """Run a tool's code, and record nothing. Returns its result, or what it raised if it may have had its effect."""
     key = call.intent.idempotency_key if call.intent else None
-    invocation = _Invocation(tool, arguments, key or digest(recorder.id, call.address), recorder, context)
+    key = key or digest(recorder.id, call.address)
+    start = partial(tool.call, arguments, key)
+    if isinstance(tool, PythonTool) and context.run_code:
+        start = partial(context.run_code, tool, recorder, call, arguments["code"])
+    invocation = _Invocation(tool, start, key, recorder, context)
     context.emit(ToolStarted(*call.address, call.arguments))
     began = time.perf_counter()
     outcome = await invocation.outcome()
@@ -174,8 +206,10 @@ async def invoke(
 
 
 class _Invocation:
-    def __init__(self, tool: Tool, arguments: Json, key: str, recorder: RunRecorder, context: RunContext) -> None:
-        self._tool, self._arguments, self._key = tool, arguments, key
+    def __init__(
+        self, tool: Tool, call: Callable[[], Any], key: str, recorder: RunRecorder, context: RunContext
+    ) -> None:
+        self._tool, self._call, self._key = tool, call, key
         self._recorder, self._context = recorder, context
 
     async def outcome(self) -> Content | BaseException:
@@ -196,7 +230,7 @@ class _Invocation:
     def _start(self) -> Any:
         try:
             with self._running():
-                value = self._tool.call(self._arguments, self._key)
+                value = self._call()
                 # The value is read in the tool's own thread, where a cursor that it returns still works.
                 return value if inspect.isawaitable(value) else self._content(value)
         except (Exception, SystemExit) as error:

@@ -28,10 +28,12 @@ from nbfallback.messages import (
     ToolSpec,
     Value,
 )
+from nbfallback.simulator import analysis
 from nbfallback.simulator.fake_data import PromptHints, fake_value, words_in
 from nbfallback.simulator.faults import Fault
 from nbfallback.simulator.fixes import reply_to_fix
 from nbfallback.text import well_formed
+from nbfallback.tools.data.listing import data_tools_of
 
 ReplyPart = Text | Reasoning | ToolCall
 Scripted = str | Json | ReplyPart | Fault | Sequence["Scripted"] | Callable[[Request], "Scripted"] | None
@@ -228,8 +230,14 @@ def _fingerprint(value: object) -> Any:
 def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:
     """Calls of the tools if there are any, then JSON if there is a schema, and otherwise a stock answer."""
     request, prompt = conversation.request, conversation.prompt
-    if request.tools and not conversation.step:
-        return [call for tool in _relevant_tools(request.tools, prompt) for call in _default_calls(tool, prompt)]
+    planned = analysis.planned_calls(request.tools, prompt)
+    calls = planned[conversation.step : conversation.step + 1]
+    if not conversation.step:
+        data_tools = data_tools_of(request.tools)
+        others = tuple(tool for tool in request.tools if tool.name not in data_tools)
+        calls += [call for tool in _relevant_tools(others, prompt) for call in _default_calls(tool, prompt)]
+    if calls:
+        return calls
     if (schema := _output_schema(request)) is not None:
         results = [result.content for _, result in conversation.answered_calls]
         hints = PromptHints("\n".join([*results, prompt]))
@@ -239,7 +247,11 @@ def _default_reply(conversation: Conversation) -> list[Text] | list[ToolCall]:
     answer = f"This is a **simulated** answer to “{_shorten(prompt, 120)}”"
     if not conversation.answered_calls:
         return [Text(f"{answer}\n\nA real model would reply here, streaming word by word in the same way.")]
-    findings = "\n".join(_describe_call(call, result) for call, result in conversation.answered_calls)
+    planned_names = {call.name for call in planned}
+    findings = "\n".join(
+        (call.name in planned_names and analysis.finding(call, result)) or _describe_call(call, result)
+        for call, result in conversation.answered_calls
+    )
     return [Text(f"{answer}\n\n{findings}")]
 
 

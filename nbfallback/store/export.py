@@ -286,3 +286,9 @@ def _is_history(messages: tuple[Message, ...]) -> bool:
 
 def _holds(message: Message, kinds: Any) -> bool:
     return all(isinstance(part, kinds) for part in message.parts)
+
+
+def adopt(store: Store, run_id: str) -> None:
+    """From now on, the approvals that came with an imported run count as given in this journal."""
+    with store.driver.writing() as db:
+        db.execute("UPDATE runs SET imported = 0 WHERE run_id = ?", (run_id,))

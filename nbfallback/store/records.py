@@ -157,6 +157,8 @@ class DecisionEntry(CallEntry, frozen=True, tag="decision"):
     question: str
     """The key of the question, or of the intent that was in doubt."""
     decision: Decision
+    covers_later_calls: bool = False
+    """The user has approved all of this run's code."""
 
 
 class ResultEntry(CallEntry, frozen=True, tag="result"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from nbfallback.errors import ToolError, UsageError
 from nbfallback.messages import Json, ToolSpec
-from nbfallback.store.records import Effect, digest
+from nbfallback.store.records import Effect, ResultEntry, digest
 from nbfallback.text import clip, did_you_mean
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ KEY_PARAMETER = "idempotency_key"
 
 class Tool:
     """`function` is called with the model's arguments as keywords, once they fit the schema."""
+
+    compares_media = True
+    """False if a result's text says all that matters of its images, so that a recheck can ignore their pixels."""
 
     def __init__(self, spec: ToolSpec, effect: Effect, function: Callable[..., Any], approval: bool = False) -> None:
         require_effect(effect)
@@ -68,6 +71,10 @@ class Tool:
     def bindings(self) -> dict[str, str]:
         """What decides where its effect lands, besides the model's arguments: by name, a value or a digest of one."""
         return {}
+
+    def ran_into_limit(self, result: ResultEntry) -> bool:
+        """Whether the call was stopped for its time or memory, so that its result says nothing of the data."""
+        return False
 
     def latest(self) -> "Tool":
         """The tool as it is defined now, if it can have been defined anew."""

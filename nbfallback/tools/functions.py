@@ -189,7 +189,9 @@ class Toolbox(NamedTuple):
 def make_toolbox(tools: Iterable[Tool | Callable[..., Any]]) -> Toolbox:
     by_name: dict[str, Tool] = {}
     undeclared = []
-    for given in [tools] if callable(tools) or isinstance(tools, Tool | str) else tools:
+    listed = [tools] if callable(tools) or isinstance(tools, Tool | str) else tools
+    # A list within the list is a set of tools, such as `sql_tools` gives.
+    for given in (each for item in listed for each in (item if isinstance(item, list) else [item])):
         if not (isinstance(given, Tool) or callable(given)):
             raise UsageError(f"A tool is a function, not the {type(given).__name__} {clip(repr(given), 40)}.")
         declared = _without_partial(given)

@@ -30,6 +30,8 @@ DEEPEST_RESULT = 40
 
 def result_content(value: object) -> Content:
     writer, whole = _JsonWriter([]), "more"
+    if isinstance(value, Content):  # Its text already names its media.
+        writer.media, value = list(value.media), value.text
     try:
         if isinstance(value, str):
             text = value

@@ -58,7 +58,7 @@ def _to_pandas(column: Any) -> "Series[Any]":
 
 def is_table(value: Any) -> bool:
     """It computes nothing, even for a lazy frame."""
-    return _is_pandas(value) or _has_named_columns(value) or _as_narwhals(value) is not None
+    return _is_pandas(value) or _has_named_columns(value) or as_narwhals(value) is not None
 
 
 def as_table(value: Any, most_lazy_rows: int) -> Table:
@@ -69,7 +69,7 @@ def as_table(value: Any, most_lazy_rows: int) -> Table:
         return Table(value)
     if _has_named_columns(value):
         return Table(pandas.DataFrame(value))
-    frame = _as_narwhals(value)
+    frame = as_narwhals(value)
     if hasattr(frame, "collect"):
         frame = frame.head(most_lazy_rows + 1).collect()
         if len(frame) > most_lazy_rows:
@@ -86,7 +86,7 @@ def _has_named_columns(value: Any) -> bool:
     return is_instance(value, "numpy", "ndarray") and value.ndim == 1 and bool(value.dtype.names)
 
 
-def _as_narwhals(value: Any) -> Any:
+def as_narwhals(value: Any) -> Any:
     """A DataFrame or a LazyFrame of narwhals, or None."""
     if not _comes_from_a_table_library(type(value)):  # type: ignore[arg-type]
         return None

@@ -27,6 +27,7 @@ LONGEST_BINARY = 256
 CUT = f"\n[cut at {LONGEST_RESULT:,} characters; the whole result has "
 TOO_DEEP = "<nested too deeply>"
 SAMPLE = "too large to include. This is only a sample:"
+MORE_LEFT_OUT = "; the rest is left out]"
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 _UNSHOWN = re.compile(r"<(a \w{1,200} that can't be shown: [^<>\n]{1,200})>")
@@ -57,7 +58,7 @@ def is_partial(text: str) -> bool:
 
 
 def is_cut(text: str) -> bool:
-    return any(mark in text for mark in (CUT, TOO_DEEP, SAMPLE))
+    return any(mark in text for mark in (CUT, TOO_DEEP, SAMPLE, MORE_LEFT_OUT))
 
 
 def unshown(value: object, reason: str) -> str:
