@@ -57,16 +57,16 @@ def as_media(value: Any) -> Media | None:
 
 def _from_figure(figure: Any) -> Image:
     """A tight or constrained layout shifts with its first drawings, so it is drawn until two agree."""
-    png = _drawn(figure)
+    png = png_of(figure)
     has_layout = hasattr(figure, "get_layout_engine") and figure.get_layout_engine() is not None
     for _ in range(MOST_REDRAWS if has_layout else 0):
-        previous, png = png, _drawn(figure)
+        previous, png = png, png_of(figure)
         if png == previous:
             break
     return Image("image/png", png)
 
 
-def _drawn(figure: Any) -> bytes:
+def png_of(figure: Any) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", metadata={"Software": None})  # Its version would change the run's id.
     return file.getvalue()

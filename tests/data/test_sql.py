@@ -57,6 +57,11 @@ def test_a_mistake_goes_back_to_the_model(penguins, either_way):
     assert right.content == table("n", "333")
 
 
+def test_what_models_write_round_a_query_is_accepted(penguins):
+    queries = ["SELECT 'é;' AS a; -- done; really", "-- first\nSELECT 'é;' AS a -- done", "(SELECT 'é;' AS a);;"]
+    assert {each.content for each in results(sql_tools(penguins=penguins), *queries)} == {table("a", "é;")}
+
+
 def test_the_model_is_told_columns_and_types_and_no_values():
     frame = pd.DataFrame({"who": pd.Categorical(["Ada"]), "n": pd.array([12345], "Int64"), "s": ["x"]})
     for tool in Agent("sim/ok", tools=sql_tools(people=frame)).preview("Hi").tools:

@@ -16,14 +16,14 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from nbfallback.messages import Media
+from nbfallback.messages import Image, Media
 from nbfallback.text import clip
 from nbfallback.tools.data import repeatable
 from nbfallback.tools.data.excerpts import Rows, excerpt
 from nbfallback.tools.data.isolation import volunteer_for_oom_killer
 from nbfallback.tools.data.variables import pickle_into
 from nbfallback.values import Content
-from nbfallback.values.media import as_media, is_instance
+from nbfallback.values.media import is_instance, png_of
 from nbfallback.values.tables import as_table, is_table
 from nbfallback.values.writer import ADDRESS, MORE_LEFT_OUT
 
@@ -55,16 +55,16 @@ class Output(io.TextIOBase):
             elif not _is_drawing(value):
                 self._write_block(repr(value))
 
-    def show_open_figures(self, *args: Any, **kwargs: Any) -> None:
-        pyplot = sys.modules.get("matplotlib.pyplot")
-        for number in pyplot.get_fignums() if pyplot else ():
-            self._add_figure(sys.modules["matplotlib.pyplot"].figure(number))
+    def show_open_figures(self) -> None:
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            for number in pyplot.get_fignums():
+                self._add_figure(pyplot.figure(number))
 
     def _add_figure(self, figure: Any) -> None:
         if len(self._media) == MOST_FIGURES:
             self._write_block(f"[Only the first {MOST_FIGURES} figures{MORE_LEFT_OUT}")
-        elif figure.axes and (image := as_media(figure)):
-            self._media.append(image)
+        elif figure.axes:
+            self._media.append(Image("image/png", png_of(figure)))
             self._write_block(f"[image {len(self._media)}, of data {repeatable.figure_digest(figure)}]")
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close(figure)

@@ -10,7 +10,7 @@ from nbfallback.tools.data import MEGABYTE, DataTool, Limits, require_extra, req
 from nbfallback.tools.data.listing import Column, Variable, with_listing
 from nbfallback.tools.data.variables import Variables, pickle_into
 from nbfallback.values.media import is_instance
-from nbfallback.values.tables import as_narwhals
+from nbfallback.values.tables import as_narwhals, is_table
 
 SECONDS = 60
 LONGEST_CODE = 20_000
@@ -42,7 +42,8 @@ def python_tool(**values: Any) -> "PythonTool":
     require_names(values)
     for name, value in values.items():
         try:
-            pickle_into(lambda data: None, value)
+            if not is_table(value):  # Trying a large table would take as long as copying it.
+                pickle_into(lambda data: None, value)
         except Exception as error:
             raise UsageError(f"{name} can't be copied into a scratch kernel: {error}") from None
     half_of_memory = psutil.virtual_memory().total / 2 / MEGABYTE

@@ -88,7 +88,16 @@ class Database:
         [[tree]] = self._connection.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
         if json.loads(tree, object_hook=_refuse_table_functions)["error"]:
             raise ToolError("Give exactly one SELECT.")
-        return self._connection.sql(query)
+        return self._connection.sql(_without_semicolon(query))
+
+
+def _without_semicolon(statement: str) -> str:
+    """DuckDB makes it a subquery, and overlooks a closing semicolon that has a comment after it."""
+    import duckdb
+
+    data = statement.encode()  # The places of tokens are in bytes.
+    ends = (at for at, _ in duckdb.tokenize(statement) if data[at : at + 1] == b";")
+    return data[: next(ends, None)].decode()
 
 
 def _refuse_table_functions(node: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from nbfallback.errors import ToolError, UsageError, require_choice, require_number
-from nbfallback.messages import Json, ToolSpec
+from nbfallback.messages import Image, Json, ToolSpec
 from nbfallback.store.records import digest
 from nbfallback.tools import Tool
 from nbfallback.tools.data import DataTool, Limits, require_extra, require_names
@@ -17,7 +17,7 @@ from nbfallback.tools.data.isolation import run_limited
 from nbfallback.tools.data.listing import Variable, with_listing
 from nbfallback.tools.data.queries import Database
 from nbfallback.values import Content
-from nbfallback.values.media import as_media
+from nbfallback.values.media import png_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -148,10 +148,8 @@ def _drawn(query: str, chart: Chart, database: Database) -> Content:
         raise ToolError(f"The query gives over {MOST_POINTS:,} rows. Aggregate them, or add USING SAMPLE 10000.")
     figure = Figure(**FIGURE)  # type: ignore[arg-type]
     chart.draw(frame, figure.subplots())
-    image = as_media(figure)
-    assert image
     text = f"[image 1, of data {digest(frame.to_csv(index=False))}]"
     if len(frame) <= MOST_POINTS_LISTED:
         rows = frame.astype("string").fillna("NULL").to_numpy().tolist()
         text += "\n" + excerpt(Rows(list(frame.columns), rows), MOST_POINTS_LISTED)
-    return Content(text, (image,))
+    return Content(text, (Image("image/png", png_of(figure)),))
