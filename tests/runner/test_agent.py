@@ -334,9 +334,11 @@ def test_the_public_names():
         *[
             "WrapperModel",
             "is_retryable",
+            "python_tool",
             "recent_cells",
             "register_provider",
             "resolve_model",
+            "sql_tools",
             "suggest_fix",
             "tool",
             "with_model_fallback",
