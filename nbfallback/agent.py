@@ -329,6 +329,7 @@ class Agent:
         attach: str | Sequence[str] = (),
         history: History | None = None,
         sample: int = 1,
+        redo: Literal["fallback"] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> "DataFrame":
         """What `map` would still cost. Nothing is sent or written.
@@ -340,7 +341,7 @@ class Agent:
         from nbfallback.batch.scheduler import batch_config
 
         rows = _rows(frame, template, variables, attach, on_progress=None)
-        return estimate(self.journal.store, rows, batch_config(self._config_with(history), rows, sample))
+        return estimate(self.journal.store, rows, batch_config(self._config_with(history), rows, sample, redo))
 
     def _batch(
         self,

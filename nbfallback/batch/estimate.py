@@ -43,7 +43,7 @@ class _Estimator:
         self._rows, self._agent = rows, config.agent
         plan = Plan(store, rows, config, CostTotal())
         jobs = [job for chunk in plan.chunks() for job in chunk if job.outcome.run_id]
-        self._to_ask = [job for job in jobs if not job.was_done]
+        self._to_ask = [job for job in jobs if _will_be_asked(job, config)]
         self._finished = [job for job in jobs if job.was_done and job.summary and job.summary.input_tokens]
         rough = sum(rough_tokens(self._request(job)) for job in self._to_ask)
         sample = [self._request(job) for job in _spread(self._to_ask)]
@@ -86,6 +86,14 @@ class _Estimator:
             f"No row has finished yet, so each answer is assumed to have {self._assumed_output()} tokens "
             f"(or max_tokens, if that is less), with {calls}. Run a few rows first for a closer estimate."
         )
+
+
+def _will_be_asked(job: Job, config: BatchConfig) -> bool:
+    run = job.summary
+    if run is None or run.status != "done":
+        return True
+    is_empty = run.finish_reason != "filtered" and not (run.text or "").strip()
+    return is_empty or (config.redo and run.model != config.agent.chain.labels[0])
 
 
 def _spread(jobs: Sequence[Job]) -> Sequence[Job]:

@@ -42,7 +42,7 @@ class Job:
     tried_at: float = 0.0
     prompt_key: str = ""
     summary: RunSummary | None = None
-    """Of its line's first run, when the batch began."""
+    """When the batch began: of its line's first run, or of a later one that has a whole answer."""
 
 
 class Plan:
@@ -116,8 +116,11 @@ class Plan:
             self._spent.add(run.cost, run.model)
             if run.run_id == run.line:
                 self._take_in(run, job)
-            elif job.outcome.status == "done":  # Another run of the line may have taken this one's place.
-                job.outcome = RowOutcome("pending", run.line, job.outcome.cost)
+                continue
+            # Another run of the line may have taken the first one's place, which only its records can show.
+            job.outcome = RowOutcome("pending", job.outcome.run_id, job.outcome.cost)
+            if run.finish_reason == "stop" and (run.text or "").strip():
+                job.summary = run
 
     def _take_in(self, run: RunSummary, job: Job) -> None:
         job.summary, job.was_done, job.tried_at = run, run.status == "done", run.updated_at

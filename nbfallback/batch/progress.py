@@ -60,6 +60,10 @@ class ProgressCounter:
     def has_answers(self) -> bool:
         return any(self.wins.values())
 
+    @property
+    def has_new_answers(self) -> bool:
+        return self._rows["done"] > 0
+
     def count(self, outcome: RowOutcome, rows: int) -> None:
         if outcome.status == "done":
             self._rows["replayed" if outcome.replayed else "done"] += rows

@@ -44,6 +44,7 @@ BUSY_SECONDS = 0.2
 CACHED_CHARACTERS, CACHE_SECONDS = 4000, 10.0
 FAILURES_TO_STOP, SECONDS_TO_STOP = 32, 120.0
 """A batch stops after so many failures in a row if no row has succeeded yet, or if none has for so many seconds."""
+_HOW_TO_REDO = "redo='fallback' (--redo fallback) asks the first model again for the others' rows."
 Report = Callable[[BatchProgress], None]
 
 
@@ -145,15 +146,15 @@ class Batch:
         )
 
     def mixed_models(self) -> str | None:
-        """A warning, if the answers so far are not all from one model."""
+        """A warning, if the answers so far are not all from the first model."""
         wins = {model: rows for model, rows in self._counter.wins.items() if rows}
+        first = self._agent.chain.labels[0]
+        if len(wins) == 1 and first not in wins and self._counter.has_new_answers:
+            return f"No row was answered by {first}: all are from {next(iter(wins))}. {_HOW_TO_REDO}"
         if len(wins) < 2:
             return None
         shares = first_few([f"{rows:,} by {model}" for model, rows in wins.items()])
-        return (
-            f"The rows were answered by more than one model ({shares}): see `model`. "
-            "redo='fallback' (--redo fallback) asks the first again for the others' rows."
-        )
+        return f"The rows were answered by more than one model ({shares}): see `model`. {_HOW_TO_REDO}"
 
     def _result(self) -> "DataFrame":
         return table(self._rows.index, list(self._plan.job_of_row), self._agent)
@@ -213,8 +214,9 @@ class Batch:
             group.start_soon(self._tick, report)
             for number in range(self._workers):
                 group.start_soon(self._run_jobs, group.cancel_scope, number > 0 and self._pays_for_cache_writes)
-        if self._executor.error:
-            raise self._executor.error
+        if error := self._executor.error:
+            # The rows that were in flight have added to what the budget's message says was spent.
+            raise (self._executor.budget.refusal() if isinstance(error, LimitError) else None) or error
 
     @cached_property
     def _pays_for_cache_writes(self) -> bool:

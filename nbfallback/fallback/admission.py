@@ -27,7 +27,7 @@ from nbfallback.errors import ModelError, describe
 from nbfallback.events import Waiting
 from nbfallback.fallback.health import FAILURES_TO_SKIP, LATELY, Failure, HealthScope, shared_health
 from nbfallback.fallback.pacing import Sent
-from nbfallback.fallback.policy import LONGEST_WAIT, OUTAGES, Candidate, is_spent
+from nbfallback.fallback.policy import LONGEST_WAIT, OUTAGES, Candidate, is_spent, is_too_large
 from nbfallback.messages import Request, Usage
 from nbfallback.providers.limits import StatedLimits, header_listener, read_allowances
 from nbfallback.providers.model import stated_limits_of
@@ -137,7 +137,18 @@ class Admission:
 
     @property
     def _is_down(self) -> bool:
-        return self._health.is_down or (not self._is_paced and self._health.failures >= FAILURES_TO_SKIP)
+        if not self._is_paced:
+            return not self.seems_well()
+        return self._health.is_down_for(has_backup=self._has_backup, has_failed=self.has_failed)
+
+    @property
+    def _waits_longer_than_the_last(self) -> bool:
+        """A timeout says nothing to a request whose user has given it a much longer deadline."""
+        failure = self._health.failure
+        if failure is None or failure.error is _STALL or failure.error.kind != "timeout" or failure.error.http_status:
+            return False
+        deadline: float | None = getattr(self.candidate.model, "first_output_timeout", None)
+        return self._health.is_shared and deadline is not None and deadline > 1.5 * failure.seconds
 
     def skip_reason(self, later: Iterable["Admission"]) -> str | None:
         """Why the request should pass this candidate by, if it should. Otherwise it may have become the probe."""
@@ -162,10 +173,10 @@ class Admission:
         health, failure = self._health, self._health.failure
         if self._batch and not self._is_paced and self._stated and self._stated.stated_pace.free_at > now:
             return "It is at the limit that was stated for it."
-        if failure is None or not self.candidate.falls_back(failure.error):
+        if failure is None or not self.candidate.falls_back(failure.error) or self._waits_longer_than_the_last:
             return None
-        if self._is_down and not health.take_probe(now):
-            again = max(health.probe_at, health.hinted_until) - now
+        if self._is_down and (self.has_failed or not health.take_probe(now)):
+            again = max(health.probe_at, health.hinted_until, now) - now
             return f"It {_what_happened(failure, now)}. It is asked again in {again:.0f} s."
         if not (self._is_down or self._is_paced) and health.hinted_until > now:
             return f"It {_what_happened(failure, now)}, and asked for {health.hinted_until - now:.0f} s more."
@@ -185,9 +196,9 @@ class Admission:
         if not self._is_paced:
             return max(waits)
         failure = health.failure
-        if failure and not is_spent(failure.error) and (health.is_down or failure.error.kind != "rate_limit"):
+        if failure and not is_spent(failure.error) and (self._is_down or failure.error.kind != "rate_limit"):
             waits.append(Wait(health.hinted_until, "it asked for a pause"))
-        if not health.is_down:
+        if not self._is_down:
             waits.append(Wait(health.pacer.free_at(now, health.amounts(self._tokens)), "it is rate limited"))
             waits.append(Wait(health.next_probe_in_blip, _BLIP))
         return max(waits)
@@ -201,7 +212,7 @@ class Admission:
         # A request that has failed goes ahead of the new ones, or a large one might never find room.
         new_requests = nullcontext() if self._failures else health.queue("new")
         async with self._traffic.waiting():
-            while self._back_off.until > clock.monotonic() and not health.is_down:
+            while self._back_off.until > clock.monotonic() and not self._is_down:
                 await self._sleep(self._back_off)
             async with new_requests, health.queue("all"):
                 while was_down or not self._is_down:
@@ -238,7 +249,8 @@ class Admission:
     def _send(self, now: float) -> None:
         health = self._health
         amounts, health.sent_at = health.amounts(self._tokens), now
-        self._sent, self._probe_seconds = health.pacer.send(now, amounts), health.probe_seconds
+        self._sent = health.pacer.send(now, amounts)
+        self._probe_seconds = None if self._waits_longer_than_the_last else health.probe_seconds
         if self._stated:
             self._stated.stated_pace.send(now, self._limits, amounts["tokens"], self._batch.share if self._batch else 1)
 
@@ -291,7 +303,7 @@ class Admission:
 
     def failed(self, error: ModelError) -> None:
         now, health = clock.monotonic(), self._health
-        if self._has_output or error.kind not in _NOT_THE_REQUESTS_FAULT:
+        if self._has_output or error.kind not in _NOT_THE_REQUESTS_FAULT or is_too_large(error):
             return
         failure, hint = Failure(copy(error), now, now - self._sent.at), error.retry_after or 0.0
         with health.lock:
@@ -299,7 +311,7 @@ class Admission:
             if error.kind == "rate_limit" and not is_conclusive:
                 is_conclusive = health.pacer.reported_free_at(health.amounts(self._tokens)) - now > LONGEST_WAIT
                 health.pacer.learned.refuse(self._sent, now, error.retry_after)
-            health.note_failure(failure, is_conclusive)
+            health.note_failure(failure, is_conclusive, not (self.has_failed or self._traffic.is_retry))
             self._own_failures += health.answers > self._answers_at_failure or hint > 0
             health.has_failed_a_retry |= health.answers == self._answers_at_failure
             self._answers_at_failure = health.answers
@@ -314,7 +326,7 @@ class Admission:
         """After a failure with no output, whether the request stays with this candidate."""
         if not (self._is_paced and self._traffic.may_retry and error.kind in OUTAGES) or self._is_down:
             return False
-        if Failure(error, 0.0, clock.monotonic() - self._sent.at).is_slow:
+        if is_too_large(error) or Failure(error, 0.0, clock.monotonic() - self._sent.at).is_slow:
             return False
         return self._own_failures < (OWN_REFUSALS if error.kind == "rate_limit" else OWN_FAILURES)
 
@@ -346,7 +358,7 @@ class Admission:
 
 
 def _what_happened(failure: Failure, now: float) -> str:
-    error, ago = failure.error, f"{now - failure.at:.0f} s ago"
+    error, ago = failure.error, f"{now - failure.at:.0f} s ago" if now - failure.at >= 1 else "just now"
     if error.kind == "timeout" and not error.http_status:
         return f"timed out {ago}"
     return f"failed {ago} ({describe(error.kind, error.http_status)})"

@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 from nbfallback.errors import ModelError
 from nbfallback.fallback.pacing import Amounts, Pacer, StatedPace
-from nbfallback.fallback.policy import LONGEST_WAIT
 from nbfallback.messages import Usage
 from nbfallback.providers.model import Model, is_simulated
 
@@ -24,9 +23,10 @@ BLIP_SECONDS = 8.0
 RATE_LIMIT_SECONDS = 75.0
 """The same for refusals, which may last until the turn of a minute."""
 UNPROVEN_SECONDS = 2.0
-"""The same for a model that has not answered lately."""
+"""The same for a made-up fault in a model that has not answered lately, so that a lesson does not drag."""
 LATELY = 300.0
-SLOW_FAILURE = 4.0
+SLOW_FAILURE, SLOW_STATUS = 4.0, 20.0
+"""Seconds from which a failure is slow: without an HTTP status, as when a host drops packets, and with one."""
 FAILURES_TO_SKIP = 8
 """For requests that don't wait. It is enough that a model which fails one in three is hardly ever taken for dead."""
 FIRST_COOL_DOWN, LONGEST_COOL_DOWN = 1.0, 30.0
@@ -41,15 +41,16 @@ class Failure(NamedTuple):
     @property
     def is_slow(self) -> bool:
         """Whether it would cost the next request a long wait to find out the same."""
-        ran_out_of_time = self.error.kind == "timeout" and not self.error.http_status
-        return ran_out_of_time or (self.seconds >= SLOW_FAILURE and self.error.kind != "rate_limit")
+        if self.error.http_status:
+            return self.seconds >= SLOW_STATUS and self.error.kind != "rate_limit"
+        return self.seconds >= SLOW_FAILURE or self.error.kind == "timeout"
 
 
 class ModelHealth:
     """A circuit breaker and a pacer for one model at one endpoint. Several threads use it, each holding `lock`."""
 
     def __init__(self, is_shared: bool) -> None:
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self.lock = threading.Lock()
         self.pacer, self.stated_pace = Pacer(), StatedPace()
         self.unanswered = self.streaming = 0
@@ -68,7 +69,11 @@ class ModelHealth:
         self.failure: Failure | None = None
         """The latest, unless there has been output since."""
         self.failures = 0
-        self.is_down = self.has_failed_a_retry = False
+        self.is_down = False
+        """For a new request that has another model to turn to. See `is_down_for`."""
+        self._is_beyond_doubt = self._may_be_answering = self.has_failed_a_retry = False
+        self._any_failing_for = self._new_failing_for = 0.0
+        """For how many seconds requests have failed, and for how many new ones have."""
         self.hinted_until = self.probe_at = 0.0
         self._cool_down = FIRST_COOL_DOWN
         self._failing_since: dict[bool, float] = {}
@@ -101,7 +106,7 @@ class ModelHealth:
         self._input_ratio += weight * (usage.input_tokens / rough_tokens - self._input_ratio)
         self._output_tokens += weight * (usage.output_tokens - self._output_tokens)
 
-    def note_failure(self, failure: Failure, is_conclusive: bool) -> None:
+    def note_failure(self, failure: Failure, is_conclusive: bool, is_new_request: bool = True) -> None:
         """A conclusive failure needs no others to show that the model is down."""
         now, hint = failure.at, failure.error.retry_after
         if self.failure and not self.is_down and now - self.failure.at > RATE_LIMIT_SECONDS + LONGEST_COOL_DOWN:
@@ -110,13 +115,28 @@ class ModelHealth:
         self.failures += 1
         if hint:
             self.hinted_until = max(self.hinted_until, now + min(hint, 2 * LONGEST_COOL_DOWN))
-        is_rate_limit = failure.error.kind == "rate_limit"
-        since = self._failing_since.setdefault(is_rate_limit, now)
-        patience = self._patience(is_rate_limit, since)
-        is_back_too_late = (hint or 0) > (
-            LONGEST_WAIT if patience == RATE_LIMIT_SECONDS else max(patience, BLIP_SECONDS)
-        )
-        self.is_down |= is_conclusive or is_back_too_late or now - since > patience
+        since = self._failing_since.setdefault(failure.error.kind == "rate_limit", now)
+        self._may_be_answering = since - max(self.answered_at, self.vouched_at) < LATELY or self.unanswered > 0
+        self._any_failing_for = now - since
+        if is_new_request:
+            self._new_failing_for = now - since
+        self._is_beyond_doubt |= is_conclusive
+        self.is_down = self.is_down_for(has_backup=True, has_failed=False)
+
+    def is_down_for(self, *, has_backup: bool, has_failed: bool) -> bool:
+        """Whether a request should stop waiting for this model.
+
+        One that has failed here gives up first. The others do once a new request has failed too, because a few bad
+        rows that fill all the jobs look just like an outage.
+        """
+        if self.failure is None or self._is_beyond_doubt or (has_backup and self.is_down):
+            return self.failure is not None
+        error, seconds = self.failure.error, self._any_failing_for if has_failed else self._new_failing_for
+        is_worth_a_wait = self._may_be_answering or (self.is_shared and not has_backup)
+        if is_worth_a_wait and error.kind == "rate_limit":
+            return seconds > RATE_LIMIT_SECONDS
+        patience = BLIP_SECONDS if is_worth_a_wait or self.is_shared else UNPROVEN_SECONDS
+        return seconds > patience or (error.retry_after or 0) > BLIP_SECONDS
 
     @property
     def next_probe_in_blip(self) -> float:
@@ -125,13 +145,6 @@ class ModelHealth:
         if since is None or self.failures < 3 or not self.has_failed_a_retry:
             return 0.0
         return self.sent_at + min(0.1 + (self.sent_at - since) / 3, 1.0)
-
-    def _patience(self, is_rate_limit: bool, failing_since: float) -> float:
-        may_be_answering = failing_since - max(self.answered_at, self.vouched_at) < LATELY or self.unanswered > 0
-        if may_be_answering:
-            return RATE_LIMIT_SECONDS if is_rate_limit else BLIP_SECONDS
-        # Another process may have used up a real model's limit just before.
-        return BLIP_SECONDS if is_rate_limit and self._is_shared else UNPROVEN_SECONDS
 
     def forget_if_old(self, now: float) -> None:
         if self.failure and now - self.failure.at > FORGET_AFTER:

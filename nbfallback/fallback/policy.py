@@ -31,12 +31,17 @@ def is_spent(error: ModelError | Attempt) -> bool:
     return kind == "quota" or (kind == "rate_limit" and (error.retry_after or 0) > LONGEST_WAIT)
 
 
+def is_too_large(error: ModelError) -> bool:
+    """Whether this one request is over a whole limit, so that no wait can help it."""
+    return error.kind == "rate_limit" and (error.http_status == 413 or "too large" in error.message.lower())
+
+
 def is_worth_retrying(error: ModelError) -> bool:
     """Whether another round could end better, and soon."""
     failures = [attempt for attempt in error.attempts if attempt.outcome in OUTAGES]
     hints = [failure.retry_after or 0 for failure in failures if is_spent(failure)]
     all_are_hours_away = len(hints) == len(failures) and min(hints, default=0) > LONGEST_WAIT
-    return is_retryable(error) and not all_are_hours_away
+    return is_retryable(error) and not all_are_hours_away and not (is_too_large(error) and len(failures) == 1)
 
 
 class FallBackKinds(Value, frozen=True):

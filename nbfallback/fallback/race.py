@@ -23,11 +23,15 @@ def is_output(item: object) -> bool:
 class Racer:
     admission: Admission
     hedge_at: float | None
+    is_probe: bool = False
+    """It was hurried. If it loses, it stays open until its first output, which shows that its model is back."""
     open_attempts: OpenAttempts = field(default_factory=OpenAttempts)
     task: asyncio.Task[None] = field(init=False)
 
 
 Arrival = tuple[Racer, ModelEvent | Response | BaseException]
+_open_probes: set[asyncio.Task[None]] = set()
+"""An event loop holds its tasks only weakly."""
 
 
 class Race:
@@ -49,16 +53,29 @@ class Race:
         try:
             async with aclosing(attempt):
                 async for item in attempt:
+                    if racer not in self.racers:  # It is a probe that has lost, and health has now heard from it.
+                        return
                     racer.open_attempts.see(item)
                     if self.winner is None and is_output(item):
-                        # Decided here, with no await in between, so that no other can give output first.
-                        self.winner = racer
-                        self.losers = [other for other in self.racers if other is not racer and other.task.cancel()]
+                        self._win(racer)
                     self._arrivals.put_nowait((racer, item))
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # Left to escape from a task, `SystemExit` would end the event loop.
-            self._arrivals.put_nowait((racer, error))
+            if racer in self.racers:
+                self._arrivals.put_nowait((racer, error))
+
+    def _win(self, winner: Racer) -> None:
+        """There is no await in here, so that no other racer can give output first."""
+        self.winner = winner
+        self.losers = [racer for racer in self.racers if racer is not winner and not racer.task.done()]
+        for loser in self.losers:
+            if loser.is_probe:
+                self.racers.remove(loser)
+                _open_probes.add(loser.task)
+                loser.task.add_done_callback(_open_probes.discard)
+            else:
+                loser.task.cancel()
 
     async def next_arrival(self, patience: float | None) -> Arrival | None:
         """None if nothing came in time."""
@@ -70,7 +87,7 @@ class Race:
 
     async def end_losers(self) -> list[Attempt]:
         losers, self.losers = self.losers, []
-        await _wait_for(losers)
+        await _wait_for([loser for loser in losers if not loser.is_probe])
         return [attempt for loser in losers for attempt in loser.open_attempts.cancel()]
 
     async def close(self) -> list[AttemptStarted | AttemptEnded]:
@@ -78,8 +95,9 @@ class Race:
         for racer in self.racers:
             racer.task.cancel()
         await _wait_for(self.racers)
+        everyone = [*self.racers, *self.losers]
         unread = [self._arrivals.get_nowait()[1] for _ in range(self._arrivals.qsize())]
-        cancelled = [AttemptEnded(attempt) for racer in self.racers for attempt in racer.open_attempts.cancel()]
+        cancelled = [AttemptEnded(attempt) for racer in everyone for attempt in racer.open_attempts.cancel()]
         return [item for item in unread if isinstance(item, AttemptStarted | AttemptEnded)] + cancelled
 
 

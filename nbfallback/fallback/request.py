@@ -122,7 +122,7 @@ class ChainRequest:
         if not (racer is race.winner and is_output(item) and race.losers):
             return [item]
         # They are first in line again, should the winner break off and `restart_midstream` be set.
-        self._waiting.extendleft(loser.admission for loser in reversed(race.losers))
+        self._waiting.extendleft(loser.admission for loser in reversed(race.losers) if not loser.is_probe)
         return [*map(AttemptEnded, await race.end_losers()), item]
 
     def _patience(self, race: Race) -> float | None:
@@ -140,6 +140,7 @@ class ChainRequest:
         if newest.hedge_at is not None and newest.hedge_at <= now:
             return self._hedge(race)
         if hurry_at is not None and hurry_at <= now:
+            newest.is_probe = True
             return self._hedge(race, note=newest.admission.hurry())
         return []
 

@@ -259,13 +259,13 @@ class Rechecker:
             recorder = await in_worker_thread(partial(branch, recorder, fresh, self._tools[fresh.name]))
 
     async def _go_to_redo(self, recorder: RunRecorder) -> RunRecorder:
-        """A redo takes the place of a fallback's answer once the first candidate has replied in it."""
+        """A redo takes the place of a fallback's answer unless the first candidate has failed in it too."""
         if recorder.state.header.named or recorder.state.winner in (None, self._first_candidate):
             return recorder
         redone = await in_worker_thread(
             partial(RunRecorder.find, recorder.store, _redo_id(recorder, self._first_candidate))
         )
-        return redone if redone and redone.state.answered else recorder
+        return redone if redone and redone.state.can_replace_an_answer else recorder
 
     async def _go_to_run_that_wrote(self, recorder: RunRecorder) -> tuple[RunRecorder, bool]:
         """The run of this line that wrote and True, or else this one and False."""

@@ -1,7 +1,8 @@
 """`max_cost`, for one run or for all the rows of a batch.
 
 A request's cost is known only when it ends, so money is set aside for each one in flight. One that does not fit waits
-for the others to end. The limit is then passed by about the cost of one request, however many jobs there are.
+for the others to end. The limit is then passed by about the cost of one request, however many jobs there are, and by
+a tenth if the requests in flight suddenly cost ten times as much as any before them.
 """
 
 import asyncio
@@ -13,6 +14,8 @@ from nbfallback.fallback.chain import Chain
 from nbfallback.messages import Attempt, CostTotal, Request, Usage
 from nbfallback.providers.model import price_of
 from nbfallback.tokens import rough_tokens
+
+SAFETY_FACTOR, TOLERANCE = 10, 0.1
 
 
 class Budget:
@@ -60,7 +63,7 @@ class Budget:
             while True:
                 left = self.limit - self.spent.known
                 amount = self._worst_cost(chain, tokens, left)
-                if not self._reserved or sum(self._reserved) + amount <= left:
+                if not self._reserved or sum(self._reserved) + amount <= left + TOLERANCE * self.limit:
                     break
                 self._released.clear()
                 await self._released.wait()
@@ -76,7 +79,7 @@ class Budget:
         """At the dearest candidate's price, since an outage would send all the requests in flight there."""
         priced = chain.price(Usage(int(tokens * self._input_ratio), self._most_output)) or 0.0
         # A few answers say little about the next, so the first goes alone, and each answer lets twice as many go.
-        return max(priced, self._dearest, left / 2.0 ** min(self._answers, 60))
+        return max(SAFETY_FACTOR * max(priced, self._dearest), left / 2.0 ** min(self._answers, 60))
 
     def _learn(self, attempts: Sequence[Attempt], tokens: int) -> None:
         if any(attempt.outcome == "ok" or attempt.cost for attempt in attempts):

@@ -228,15 +228,18 @@ class Execution:
             self._info = self._info._replace(not_redone="it has written, and would write again")
             return None
         redone, info = await in_worker_thread(partial(branches.redo, recorder, first)), self._info
+        why = f"{first} gave no whole answer"
         try:
-            await self._advance(redone)
+            if not redone.state.answer:
+                await self._advance(redone)
         except ModelError as error:
-            if redone.state.answered or not is_retryable(error):
+            if redone.state.can_replace_an_answer or error.kind in ("auth", "not_found"):
                 raise
             why = f"{first} failed again ({describe(error.kind, error.http_status)})"
-            self._info = info._replace(not_redone=why)
-            return None
-        return self._report(redone)
+        if redone.state.can_replace_an_answer:
+            return self._report(redone)
+        self._info = info._replace(not_redone=why)
+        return None
 
     def _replay(self, recorder: RunRecorder) -> RunView:
         answer = recorder.state.answer

@@ -291,7 +291,9 @@ class ModelStep:
         if self._has_output and is_retryable(error):
             error.advice = "It broke off after its first output, so no other model took over. Run it again."
         elif self._state.pin and is_retryable(error):
+            has_others = len(self._config.chain.labels) > 1
+            way_on = "give pin='prefer' (--pin prefer)" if has_others else "add a fallback model and pin='prefer'"
             error.advice = (
-                f"The run is pinned to {self._state.pin.model}. Run it again later to continue, "
-                "or move it to another model with its `repin` method. pin='prefer' (--pin prefer) would move it."
+                f"The run is pinned to {self._state.pin.model}. Run it again later to continue. "
+                f"To go on with another model, {way_on}, or use the run's `repin` method."
             )

@@ -1,7 +1,7 @@
 """Finding an answer that the same request got under another chain, so that changing the chain does not pay again.
 
 An answer is reused if today's chain could have led to it just as well: its winner is now the first candidate, or the
-chain only has more candidates at its end.
+chain only has more candidates at its end. With `pin="prefer"`, an unfinished run is continued on the same terms.
 """
 
 from collections import defaultdict
@@ -46,6 +46,12 @@ def reusable_lines(store: Store, config: AgentConfig, wanted: Sequence[Wanted]) 
 
 
 def _can_reuse(answer: StoredAnswer, recorded: RequestEntry, wanted: Wanted, config: AgentConfig) -> bool:
+    if answer.text is None:
+        # A strict run that has stopped would stop again, whereas a new one can be answered by the new candidates.
+        if config.options.pin == "strict" or answer.run_id != answer.line:
+            return False
+    elif answer.run_id != answer.line and not (answer.finish_reason == "stop" and answer.text.strip()):
+        return False  # It may be a redo, which such an answer does not put in the place of its line's first run.
     # An id covers all that a model is sent, so this shows that nothing but the chain differs.
     config_then = config.digest_with(recorded.candidates)
     if answer.line != unnamed_id(config_then, recorded.prompt, wanted.sample, wanted.duplicate, wanted.parent_digest):

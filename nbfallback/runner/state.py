@@ -310,6 +310,13 @@ class State:
         return answer is not None and answer.finish_reason != "filtered" and not answer.message.text.strip()
 
     @property
+    def can_replace_an_answer(self) -> bool:
+        """For a redo: it has a whole answer, or it has done or asked something that must not be hidden."""
+        answer = self.answer
+        is_whole = answer is not None and answer.finish_reason == "stop" and not self.has_empty_answer
+        return is_whole or self.wrote or any(call.question or call.decisions for call in self.calls)
+
+    @property
     def winner(self) -> str | None:
         """The label of the candidate that it is pinned to. For a chain inside a wrapper, that is the wrapper's."""
         return self.pin.route[0] if self.pin else None

@@ -145,7 +145,8 @@ class RunView(Answer):
     @property
     def next_model(self) -> str | None:
         """If the run failed on the model that it is pinned to, the candidate that `repin` would best be given."""
-        labels, pinned = [info.label for info in self.state.request.candidates], self.state.pinned
+        recorded, pinned = [info.label for info in self.state.request.candidates], self.state.pinned
+        labels = list(self.config.chain.labels) if self.config else recorded
         if self.status != "failed" or pinned is None or not self.state.steps[self.state.answered :]:
             return None
         later = labels[labels.index(pinned) + 1 :] if pinned in labels else []

@@ -40,14 +40,16 @@ class StoredAnswer(NamedTuple):
     sample: int
     model: str
     finish_reason: str
+    text: str | None
+    """None if the run is unfinished."""
 
 
 def answers_to_prompts(db: Connection, prompt_keys: Collection[str], models: Collection[str]) -> list[StoredAnswer]:
-    """Those that one of these models gave in an unnamed run, oldest first."""
+    """The unnamed runs in which one of these models has replied: finished ones first, and then the oldest."""
     rows = db.query(
-        f"""SELECT runs.run_id, line, prompt_key, sample, model, last.outcome FROM runs JOIN {_LAST_RESPONSE}
-        WHERE prompt_key IN ({_marks(prompt_keys)}) AND model IN ({_marks(models)}) AND status = 'done' AND named = 0
-        ORDER BY created_at, runs.run_id""",
+        f"""SELECT runs.run_id, line, prompt_key, sample, model, last.outcome, text FROM runs JOIN {_LAST_RESPONSE}
+        WHERE prompt_key IN ({_marks(prompt_keys)}) AND model IN ({_marks(models)}) AND named = 0
+        ORDER BY status <> 'done', created_at, runs.run_id""",
         [*prompt_keys, *models],
     )
     return [StoredAnswer(*row) for row in rows]

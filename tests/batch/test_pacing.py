@@ -6,8 +6,18 @@ from contextlib import contextmanager
 
 import pytest
 
-from nbfallback import Agent, LimitError, ModelError, WrapperModel, clock, resolve_model, with_model_fallback
+from nbfallback import (
+    Agent,
+    LimitError,
+    ModelError,
+    NbfallbackWarning,
+    WrapperModel,
+    clock,
+    resolve_model,
+    with_model_fallback,
+)
 from nbfallback.simulator import RateLimit, fail, serve, simulate
+from tests.support.upstream import Upstream, answer, refusal
 from tests.support.workers import Worker, wait_until
 
 
@@ -133,6 +143,43 @@ def test_a_row_that_is_larger_than_the_limit_moves_on_alone():
     assert result.index[result["model"] == "sim/echo"].tolist() == [3]
 
 
+@pytest.mark.parametrize("status", [413, 429])
+def test_a_request_that_is_said_to_be_too_large_holds_nobody_back(status):
+    def reply(request):
+        if request.json["messages"][-1]["content"] != "3":
+            return answer("primary")
+        return refusal(status, "Request too large", {"retry-after": "60"}, code="rate_limit_exceeded")
+
+    with Upstream(reply) as server:
+        result = Agent([server.model(), "sim/echo"]).map(rows(30), "{n}")
+    assert result.index[result["text"] != "primary"].tolist() == [3]
+    assert len(server.requests) == 30
+
+
+def test_bad_rows_that_fill_all_the_jobs_are_no_outage():
+    primary = simulate(lambda request: fail(500) if 20 <= int(request.messages[0].text) < 24 else "ok", name="primary")
+
+    def pass_time(progress):
+        if progress.waiting and not progress.wins["sim/echo"]:
+            clock.advance(0.5)
+
+    result = Agent([primary, "sim/echo"]).map(rows(60), "{n}", jobs=4, on_progress=pass_time)
+    assert result.index[result["model"] == "sim/echo"].tolist() == [20, 21, 22, 23]
+
+
+def test_with_no_backup_a_limit_that_is_spent_from_the_start_is_waited_for():
+    with serve(primary="ok:requests=30:per=45:window=fixed") as server:
+        Agent(server.model("primary")).map(rows(30, start=100), "{n}")
+        model = resolve_model("openai-responses/primary", base_url=f"{server.url}/v1")
+        result = Agent(model).map(rows(30), "{n}", on_progress=skipping_waits)
+    assert set(result["status"]) == {"done"}
+
+
+def test_it_warns_when_a_fallback_has_answered_every_row():
+    with pytest.warns(NbfallbackWarning, match="No row was answered by sim/quota: all are from sim/ok"):
+        Agent(["sim/quota", "sim/ok"]).map(rows(3), "{n}")
+
+
 def test_a_blip_is_waited_out():
     def reply(request):
         if request.messages[0].text == "20" and not blips:
@@ -203,12 +250,14 @@ def test_an_interrupt_ends_a_wait():
 @pytest.mark.parametrize("jobs", [8, 400])
 def test_max_cost_counts_the_requests_in_flight(jobs):
     def reply(request):
-        return "word " * (5 + int(request.messages[0].text) % 7 * 10)
+        return "word " * (10 if int(request.messages[0].text) < 60 else 100)
 
     agent = Agent(simulate(reply, price=100, latency=0.05), max_cost=0.3, journal=":memory:")
-    with pytest.raises(LimitError, match="This batch has spent"):
+    with pytest.raises(LimitError, match="This batch has spent") as raised:
         agent.map(rows(1000), "{n}", jobs=jobs)
-    assert 0.3 <= agent.journal.runs()["cost"].sum() < 0.33
+    spent = agent.journal.runs()["cost"].sum()
+    assert 0.3 <= spent < 0.33
+    assert f"${spent:.4g}," in str(raised.value)
 
 
 def test_max_cost_holds_when_the_rows_fall_back_to_a_dearer_model():

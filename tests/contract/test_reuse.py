@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbfallback import Agent, NbfallbackWarning, resolve_model, tool, with_model_fallback
+from nbfallback import Agent, ModelError, NbfallbackWarning, resolve_model, tool, with_model_fallback
 from nbfallback.simulator import call, fail, simulate
 
 ROWS = [{"n": n} for n in range(6)]
@@ -137,6 +137,42 @@ def test_redo_asks_the_first_model_for_the_others_rows_and_later_calls_keep_its_
     assert agent.run("1").text == Agent(models.a, journal=journal).run("1").text == "A"
     assert Agent(models.b, journal=journal).run("1").text == "B"
     assert models.requests == before + 3
+
+
+@pytest.mark.parametrize("replies", [[""], [fail(400)], ["junk"], [call("look"), fail(503)]])
+def test_a_redo_that_goes_wrong_keeps_the_earlier_answer(journal, replies):
+    @tool(effect="read")
+    def look(): ...
+
+    a, b = simulate(*replies, name="a", fault=503), simulate("true", name="b")
+    agent = Agent([a, b], tools=[look], output=None if replies == [""] else bool, journal=journal, retries=0)
+    agent.map(ROWS[:1], "{n}")
+    a.set("ok")
+    assert agent.estimate(ROWS[:1], "{n}", redo="fallback")["rows"].tolist() == [1, 1]
+    [row] = agent.map(ROWS[:1], "{n}", redo="fallback").itertuples()
+    assert (row.model, row.status) == ("sim/b", "done")
+    assert "Not redone" in row.error
+    asked = a.request_count
+    assert agent.map(ROWS[:1], "{n}")["model"].tolist() == ["sim/b"]
+    assert a.request_count == asked
+    assert agent.replace(model=a).map(ROWS[:1], "{n}")["model"].tolist() != ["sim/b"]
+
+
+def test_a_stopped_run_goes_on_from_its_records_when_a_fallback_is_added_with_prefer(journal):
+    sent = []
+
+    @tool(effect="write")
+    def send():
+        sent.append(1)
+
+    a, b = simulate(call(send), fail(503), "A", name="a"), simulate(call(send), "B", name="b")
+    agent = Agent(a, tools=[send], journal=journal, retries=0, on_repeat="approve")
+    with pytest.raises(ModelError, match="add a fallback model and pin='prefer'"):
+        agent.run("go")
+    longer = agent.replace(model=[a, b], pin="prefer")
+    assert longer.run("go").text == "B"
+    assert longer.replace(pin="strict").run("go").replayed
+    assert (sent, b.request_count) == ([1], 1)
 
 
 def test_redo_leaves_a_row_that_has_written(journal):

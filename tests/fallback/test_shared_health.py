@@ -4,6 +4,7 @@ import pytest
 
 from nbfallback import Agent, clock, events, resolve_model, with_model_fallback
 from nbfallback.simulator import inject, serve
+from tests.support.workers import wait_until
 
 DEADLINE = 1.0
 
@@ -51,6 +52,22 @@ def test_a_healed_model_is_back_within_a_minute(server):
     server.set("primary", "ok")
     clock.advance(60)
     assert [outcomes(cell(server, prompt)) for prompt in "ab"] == [[("primary", "ok")]] * 2
+
+
+def test_a_healed_model_is_noticed_although_it_is_slower_than_the_hurried_probe(server):
+    server.set("primary", "stall")
+    cell(server, "one")
+    server.set("primary", "ok", latency=DEADLINE / 2)
+    assert outcomes(cell(server, "two")) == [("primary", "cancelled"), ("backup", "ok")]
+    wait_until(lambda: any(entry.model == "primary" and entry.outcome == "ok" for entry in server.log))
+    wait_until(lambda: outcomes(cell(server, f"cell {server.request_count()}")) == [("primary", "ok")])
+    assert server.request_count("primary") == 3
+
+
+def test_a_longer_deadline_is_not_cut_short_by_an_earlier_timeout(server):
+    server.set("primary", "ok", latency=DEADLINE * 1.5)
+    cell(server, "one")
+    assert outcomes(Agent([real(server, "primary"), real(server, "backup")]).run("two")) == [("primary", "ok")]
 
 
 def test_a_hint_is_kept_by_later_cells_and_a_spent_quota_is_an_outage(server):
