@@ -107,7 +107,7 @@ def offer_of_cell(code: str, is_added: bool) -> Bundle:
     text = "The corrected cell was added below, and not run." if is_added else "A replay adds no cell by itself."
     if REDACTED in code:
         text += f" Put your own value back where it says {REDACTED}."
-    button = "" if is_added else macros(CELL).add_cell_button(code)
+    button = "" if is_added else macros(CARD).add_cell_button(code)
     return {"text/plain": text, "text/html": f"{macros(CARD).left_out(text)}{button}"}
 
 
