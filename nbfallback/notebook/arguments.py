@@ -242,9 +242,10 @@ def _named_agent(namespace: Namespace, options: Options) -> Agent | None:
     return value if isinstance(value, Agent) else None
 
 
-def build_agent(settings: Settings, options: Options, *, inherits: bool) -> Agent:
+def build_agent(settings: Settings, options: Options, *, inherits: bool, after: Run | None = None) -> Agent:
     """With `inherits`, the models, system prompt and journal that no flag names are left to an earlier run."""
     arguments = _agent_arguments(settings, options)
+    _add_data_tools(settings.namespace, options, arguments, after)
     if agent := _named_agent(settings.namespace, options):
         if flags.names_given(options, flags.CHANGE_A_MODEL):
             arguments["model"] = _chain(settings, options, [agent.model] if agent.model else [])
@@ -270,8 +271,6 @@ def _agent_arguments(settings: Settings, options: Options) -> dict[str, Any]:
         arguments["system"] = look_up(namespace, options.system_var, "string", lambda value: isinstance(value, str))
     if options.tools is not None:
         arguments["tools"] = _find_tools(namespace, options.tools)
-    if options.data or options.python:
-        arguments["tools"] = _with_data_tools(namespace, options, arguments.get("tools"))
     if options.schema:
         arguments["output"] = find_type(namespace, options.schema)
     if options.journal is not None:
@@ -279,14 +278,16 @@ def _agent_arguments(settings: Settings, options: Options) -> dict[str, Any]:
     return arguments
 
 
-def _with_data_tools(namespace: Namespace, options: Options, tools: list[Any] | None) -> list[Any]:
-    """They are added to those of --tools, or else to those of an `Agent` that is named."""
+def _add_data_tools(namespace: Namespace, options: Options, arguments: dict[str, Any], after: Run | None) -> None:
+    """They join those of --tools, or else those of an `Agent` that is named, or else those of the run before."""
+    agent = _named_agent(namespace, options)
+    tools = arguments.get("tools", agent.tools if agent and agent.tools else None)
     if tools is None:
-        agent = _named_agent(namespace, options)
-        tools = agent.tools if agent else []
-    what, fits = ("variable", lambda value: True) if options.python else ("DataFrame", is_table)
-    values = {name: look_up(namespace, name, what, fits) for name in options.data or ()}
-    return [*tools, *data_flags.data_tools(values, options)]
+        tools = data_flags.inherit(options, after) if after else []
+    if options.data or options.python:
+        what, fits = ("variable", lambda value: True) if options.python else ("DataFrame", is_table)
+        values = {name: look_up(namespace, name, what, fits) for name in options.data or ()}
+        arguments["tools"] = [*tools, *data_flags.data_tools(values, options)]
 
 
 def _default_models(settings: Settings) -> list[str]:

@@ -14,7 +14,7 @@ from nbfallback.notebook.cell_log import MOST_CELLS, CellLog, LoggedCell, Output
 from nbfallback.notebook.cleaning import REDACTED, Cleaner
 from nbfallback.notebook.code_cells import python_blocks
 from nbfallback.render import Bundle
-from nbfallback.render.templates import CARD, CELL, macros
+from nbfallback.render.templates import CARD, macros
 from nbfallback.run import Run
 from nbfallback.text import one_line
 from nbfallback.values.cells import ASK_FOR_FIX, SentCell

@@ -69,7 +69,7 @@ def run_cell(settings: Settings, line: str, body: str) -> None:
         after = None if options.after is None else arguments.find_run(settings, options, options.after)
         if options.chat is not None:
             after = conversation(options.chat).last_answer()
-        agent = arguments.build_agent(settings, options, inherits=after is not None)
+        agent = arguments.build_agent(settings, options, inherits=after is not None, after=after)
         settings.latest_model = agent.model or settings.latest_model
         if not body:
             raise UsageError("The prompt is empty. Write it on the lines below %%agent.")

@@ -4,17 +4,24 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from nbfallback.errors import NbfallbackError, UsageError
 from nbfallback.flags import Options, require_variable_name, split_commas
 from nbfallback.notebook.outcome import NoRun
+from nbfallback.run import Run
+from nbfallback.runner.session import current_session
 from nbfallback.streams import RunStream
 from nbfallback.text import first_few
 from nbfallback.tools import Tool
+from nbfallback.tools.data import DataTool
 from nbfallback.tools.data.listing import data_tools_of
 from nbfallback.tools.data.python import PythonTool, python_tool
 from nbfallback.tools.data.variables import Variables
 from nbfallback.values.tables import is_table
+
+_made_by: WeakKeyDictionary[Tool, Options] = WeakKeyDictionary()
+"""The flags that each tool was made from."""
 
 
 def data_tools(values: Mapping[str, Any], options: Options) -> list[Tool]:
@@ -29,7 +36,24 @@ def data_tools(values: Mapping[str, Any], options: Options) -> list[Tool]:
         tools += queries.limited(**limit) if limit else queries
     if options.python:
         tools.append(python_tool(**values).limited(**limit))
+    _made_by.update(dict.fromkeys(tools, options))
     return tools
+
+
+def inherit(options: Options, after: Run) -> list[Any]:
+    """Give a follow-up its parent's data flags, so that it sees today's variables. Returns the parent's other tools."""
+    config = after.config or current_session().recall(after.recorder.store, after.state.header)
+    if config is None:
+        return []
+    others = []
+    for name, tool in config.latest().tools.items():
+        if earlier := _made_by.get(tool):
+            for flag in ("data", "python", "code_timeout"):
+                if getattr(options, flag) is None:
+                    setattr(options, flag, getattr(earlier, flag))
+        elif not isinstance(tool, DataTool):
+            others.append(tool.function if name in config.undeclared else tool)
+    return others
 
 
 def read_names(options: Options) -> list[str]:

@@ -36,13 +36,24 @@ R = TypeVar("R")
 class FunctionTool(Tool, Generic[P, R]):
     """A tool whose schema comes from a function's signature and docstring. Calling it calls the function."""
 
-    def __init__(self, function: Callable[P, R], effect: Effect, approval: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[P, R],
+        effect: Effect,
+        approval: bool = False,
+        name: str | None = None,
+        description: str | None = None,
+    ) -> None:
         require_effect(effect)
         if wrapped := _tool_within(function):
+            if isinstance(wrapped, FunctionTool):  # A partial of a renamed tool keeps that name.
+                name, description = name or wrapped.given[0], description or wrapped.given[1]
             approval = approval or wrapped.approval  # Wrapping a tool must not drop its approval.
             function = wrapped.function if isinstance(function, Tool) else function
+        self.given: tuple[str | None, str | None] = name, description
+        """The name and the description that stand in for the function's own."""
         described = _without_partial(function)
-        name = _name_of(described)
+        name = _name_of(described, name)
         update_wrapper(self, described, updated=())
         self._parameters = _parameters_of(function, name)
         hidden = (KEY_PARAMETER, *getattr(function, "keywords", ()))
@@ -54,7 +65,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self._require_callable(name, function)
         docstring = read_docstring(_docstring_of(function), self._parameters)
         self._arguments, schema = _describe(name, self._offered, docstring.parameters)
-        super().__init__(ToolSpec(name, docstring.description, schema), effect, function, approval)
+        super().__init__(ToolSpec(name, description or docstring.description, schema), effect, function, approval)
 
     def _require_callable(self, name: str, function: Callable[..., Any]) -> None:
         variadic = [each for each in self._parameters.values() if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -72,10 +83,13 @@ class FunctionTool(Tool, Generic[P, R]):
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
-        return self if instance is None else FunctionTool(self.function.__get__(instance), self.effect, self.approval)
+        return self if instance is None else self._with_function(self.function.__get__(instance))
+
+    def _with_function(self, function: Callable[..., R]) -> "FunctionTool[..., R]":
+        return FunctionTool(function, self.effect, self.approval, *self.given)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FunctionTool, (self.function, self.effect, self.approval)
+        return FunctionTool, (self.function, self.effect, self.approval, *self.given)
 
     def latest(self) -> Tool:
         """A tool is often mended, or given an approval, while its run is paused."""
@@ -85,7 +99,7 @@ class FunctionTool(Tool, Generic[P, R]):
         now = mine.__globals__.get(self.name)
         if not callable(now) or inspect.unwrap(now) is mine or getattr(now, "__name__", None) != self.name:
             return self
-        return now if isinstance(now, Tool) else FunctionTool(now, self.effect, self.approval)
+        return now if isinstance(now, Tool) else self._with_function(now)
 
     def check(self, arguments: str) -> Json:
         """The model's arguments as the function's types, with defaults filled in."""
@@ -132,9 +146,18 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 @overload
-def tool(fn: Callable[P, R], *, effect: Effect, approval: bool = False) -> FunctionTool[P, R]: ...
+def tool(
+    fn: Callable[P, R],
+    *,
+    effect: Effect,
+    approval: bool = False,
+    name: str | None = None,
+    description: str | None = None,
+) -> FunctionTool[P, R]: ...
 @overload
-def tool(*, effect: Effect, approval: bool = False) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(
+    *, effect: Effect, approval: bool = False, name: str | None = None, description: str | None = None
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 @overload
 def tool(
     fn: Callable[..., Any], *, effect: Effect, approval: bool = False, name: str, description: str, parameters: Json
@@ -155,8 +178,8 @@ def tool(
         effect: `read` changes nothing outside the kernel, and runs again to see whether its data changed.
             `idempotent` is safe to repeat after a crash. `write` is never repeated without asking.
         approval: Pause before each call until the user approves it.
-        name: With `parameters`, the tool's name in place of the function's.
-        description: With `parameters`, what the model is told in place of the docstring.
+        name: The tool's name in place of the function's.
+        description: What the model is told in place of the docstring.
         parameters: The JSON Schema of the arguments, in place of the signature. They arrive as keywords.
     """
     if effect is None:
@@ -168,11 +191,9 @@ def tool(
     if not callable(fn):
         raise UsageError(f'A tool is a function, not {clip(repr(fn), 40)}. Write the effect as effect="read".')
     if parameters is None:
-        if name or description:
-            raise UsageError("name and description go with parameters. Without it, the function's own are used.")
-        return FunctionTool(fn, effect, approval)
+        return FunctionTool(fn, effect, approval, name, description)
     require_object_schema(parameters)
-    spec = ToolSpec(name or _name_of(fn), description or _docstring_of(fn), normalise(parameters))
+    spec = ToolSpec(_name_of(fn, name), description or _docstring_of(fn), normalise(parameters))
     made = Tool(spec, effect, fn, approval)
     key = [KEY_PARAMETER] if made.takes_key else []
     for keywords in (parameters.get("required", []), parameters.get("properties") or parameters.get("required", [])):
@@ -218,8 +239,8 @@ def _tool_within(function: Any) -> Tool | None:
     return function
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    name: str = getattr(function, "__name__", type(function).__name__)
+def _name_of(function: Callable[..., Any], given: str | None) -> str:
+    name: str = given or getattr(function, "__name__", type(function).__name__)
     require_valid_name(name)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"The tool {name} is a generator, whose work would be left undone. Return a list.")

@@ -54,8 +54,11 @@ def _convert(source: Any, earlier: list[Text | Media]) -> list[Text | Media]:
         return [source]
     if isinstance(source, str | os.PathLike):
         return [_from_file(source)]
-    if part := as_media(source):
-        return [part]
+    try:
+        if part := as_media(source):
+            return [part]
+    except UsageError as error:
+        raise UsageError(f"This {type(source).__name__} can't be attached: {error}.") from None
     if source is None or isinstance(source, Number | bytes | bytearray) or hasattr(type(source), "read"):
         raise UsageError(
             f"This {type(source).__name__} can't be attached. Give a path, a table, a figure, an image, "

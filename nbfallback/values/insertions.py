@@ -106,7 +106,7 @@ class _PromptWriter(Writer):
         try:
             return super().label(value)
         except UsageError as error:
-            raise UsageError(f"{self._source} is too large: {error}.") from None
+            raise UsageError(f"{self._source} can't be sent: {error}.") from None
 
     def _table(self, table: Table) -> str:
         rows, columns = table.rows, table.columns

@@ -8,6 +8,7 @@ import re
 import sys
 from typing import Any
 
+from nbfallback.errors import UsageError
 from nbfallback.messages import Document, Image, Media
 
 MOST_REDRAWS = 5
@@ -75,6 +76,9 @@ def png_of(figure: Any) -> bytes:
 def _from_pillow(image: Any) -> Image:
     from PIL import ImageOps
 
+    # A phone's photo often has a second frame, which is only a preview or a depth map.
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+        raise UsageError(f"the image has {image.n_frames} frames, so pick one with seek() and give its copy()")
     image = ImageOps.exif_transpose(image)  # A phone stores a photo sideways, with a tag that says so.
     if image.mode == "F" or image.mode.startswith("I"):
         image = _stretched_to_bytes(image)

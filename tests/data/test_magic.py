@@ -182,6 +182,17 @@ def test_the_simulator_leaves_something_to_keep(notebook):
     assert "--data clean" not in notebook.run(cell)
 
 
+def test_a_later_turn_sees_the_variable_as_it_is_now(notebook):
+    notebook.run("""model = simulate(call("sql", query="SELECT count(*) FROM penguins"), "{result}")""")
+    notebook.run("%%agent model --chat eda --data penguins\nHow many?")
+    notebook.run("penguins = penguins.dropna()")
+    notebook.run("%%agent --chat eda -o a\nAnd now?")
+    assert "333" in notebook["a"].text
+    notebook.fail("%%agent sim/ok --chat eda --python --keep clean -o b\nTidy it.")
+    notebook.run("b.approve()")
+    assert len(notebook["clean"]) == 333
+
+
 def test_data_is_added_to_an_agents_own_tools(notebook):
     notebook.run("from nbfallback import Agent, tool\n@tool(effect='read')\ndef rate(): return 2")
     notebook.run("helper = Agent('sim/ok', tools=[rate])")

@@ -258,3 +258,11 @@ def test_a_tool_from_a_schema_is_guarded_like_any_other():
 def test_a_schema_that_is_none_is_refused_at_once(parameters):
     with pytest.raises(UsageError, match="JSON Schema"):
         tool(print, effect="read", parameters=parameters)
+
+
+def test_a_function_can_be_given_another_name_and_description():
+    renamed = tool(lambda city, rate=1: len(city) * rate, effect="read", name="price", description="A city's price.")
+    agent = Agent(simulate(call("price", city="Rome"), "{result}"), tools=[functools.partial(renamed, rate=2)])
+    [spec] = agent.preview("Rome?").tools
+    assert (spec.name, spec.description) == ("price", "A city's price.")
+    assert agent.run("Rome?").text == "8"

@@ -285,3 +285,12 @@ def test_equal_values_give_equal_ids_in_any_process():
         for seed in "12"
     }
     assert len(ids) == 1
+
+
+def test_an_image_of_several_frames_is_not_sent_as_its_first():
+    pages = [PIL.Image.new("L", (2, 2), shade) for shade in (0, 9)]
+    pages[0].save("scan.tiff", save_all=True, append_images=pages[1:])
+    with PIL.Image.open("scan.tiff") as scan:
+        with pytest.raises(UsageError, match="can't be attached: the image has 2 frames"):
+            Agent("sim/ok").preview("Read it.", attach=scan)
+        assert Agent("sim/ok").preview("Read it.", attach=scan.copy())

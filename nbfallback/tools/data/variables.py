@@ -16,7 +16,7 @@ _MOST_BYTES_IN_MEMORY = 2**20
 
 def pickle_into(write: Callable[[Any], object], value: Any) -> None:
     """A large array is handed to `write` as it lies in memory, with no copy."""
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     cloudpickle.dump(value, SimpleNamespace(write=write), protocol=5)
 
