@@ -150,7 +150,7 @@ def _ask_each_row(settings: Settings, agent: Agent, options: Options, body: str,
             raise UsageError(f"{options.each} has no row to show the prompt of.")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NbfallbackWarning)  # they are the notes of `rows`, which the card shows
-            estimate = agent.estimate(frame, template, **request)
+            estimate = agent.estimate(frame, template, redo=options.redo, **request)
         notes = [*rows.notes, f"This is the first of {plural(len(rows), 'row')}.", estimate.attrs["assumption"]]
         prompt, attachments = rows.prompt_and_attachments(0)
         _show_request(agent, prompt, notes, attach=attachments, estimate=estimate_rows(estimate))
