@@ -52,7 +52,7 @@ def test_a_lesson_gives_its_saved_outputs_twice_in_a_row(course, name):
 def test_a_wrong_winner_fails_the_comparison(course):
     notebook = read(course / NOTEBOOKS[0])
     notebook.cells = code_cells(notebook)[:2]
-    card = notebook.cells[1].outputs[-1].data
+    card = notebook.cells[1].outputs[0].data
     assert "by sim/slow" in card["text/html"]
     card["text/html"] = card["text/html"].replace("by sim/slow", "by sim/429")
     nbformat.write(notebook, course / NOTEBOOKS[0])
