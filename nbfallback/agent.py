@@ -1,37 +1,29 @@
 """The agent: models, tools and a journal, and the ways to run them."""
 
-import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
-
-from nbfallback.chat import Chat, conversation
+from nbfallback.agent_setup import AgentSetup, parent_of
+from nbfallback.chat import Chat
 from nbfallback.errors import NbfallbackWarning, UsageError
 from nbfallback.fallback.admission import OnRateLimit
 from nbfallback.fallback.chain import Chain, Models, as_chain
 from nbfallback.journal import Journal, PathLike
-from nbfallback.messages import Message, Request
+from nbfallback.messages import Request
 from nbfallback.output import as_output
 from nbfallback.prompts import prompt_message
-from nbfallback.providers.registry import default_model
 from nbfallback.providers.settings import read_settings
 from nbfallback.run import Run, execute, execute_blocking, warn_about
-from nbfallback.runner.config import AgentConfig, AgentOptions, OnRepeat, PinMode, recorded_chain
+from nbfallback.runner.config import AgentOptions, OnRepeat, PinMode
 from nbfallback.runner.context import Observer, RunContext, in_worker_thread
-from nbfallback.runner.history import History, read_history
-from nbfallback.runner.identity import propose, require_same
-from nbfallback.runner.loop import RunRequest
+from nbfallback.runner.history import History
 from nbfallback.runner.model_step import ModelStep
-from nbfallback.runner.recorder import RunRecorder
-from nbfallback.runner.reuse import leads_to
 from nbfallback.runner.session import current_session
-from nbfallback.store.queries import has_run
 from nbfallback.streams import AsyncRunStream, RunStream
-from nbfallback.text import did_you_mean, plural, well_formed
+from nbfallback.text import did_you_mean, well_formed
 from nbfallback.tools import Tool
 from nbfallback.tools.functions import Toolbox, make_toolbox
 
@@ -89,12 +81,7 @@ class Agent:
         if not isinstance(system, str | None):
             raise UsageError(f"The system prompt is a string, not a {type(system).__name__}.")
         read_settings(settings)  # so that a mistake is reported at once, even with no model yet
-        self._settings = dict(settings or {})
-        self._chain = None if model is None else as_chain(model)
-        self._toolbox = None if tools is None else make_toolbox(tools)
-        self._system = None if system is None else well_formed(system)
-        self._output = None if output is None else as_output(output)
-        self._options = AgentOptions(
+        options = AgentOptions(
             retries=retries,
             max_steps=max_steps,
             max_cost=max_cost,
@@ -105,44 +92,56 @@ class Agent:
             pin=pin,
             on_rate_limit=on_rate_limit,
         )
-        self._has_own_journal = journal is not None
-        self.journal = Journal(journal)
+        self._setup = AgentSetup(
+            chain=None if model is None else as_chain(model),
+            toolbox=None if tools is None else make_toolbox(tools),
+            system=None if system is None else well_formed(system),
+            output=None if output is None else as_output(output),
+            settings=dict(settings or {}),
+            options=options,
+            journal=Journal(journal),
+            has_own_journal=journal is not None,
+        )
         self.partial: DataFrame | None = None
         """The rows so far, if the latest `map` was interrupted or stopped."""
 
     @property
+    def journal(self) -> Journal:
+        return self._setup.journal
+
+    @property
     def model(self) -> Chain | None:
         """The candidates that it was given."""
-        return self._chain
+        return self._setup.chain
 
     @property
     def tools(self) -> list[Tool | Callable[..., Any]]:
         """The tools that it was given."""
-        tools, undeclared = self._toolbox or Toolbox({})
+        tools, undeclared = self._setup.toolbox or Toolbox({})
         return [tool.function if name in undeclared else tool for name, tool in tools.items()]
 
     def replace(self, **changes: Any) -> "Agent":
         """A copy with some of the constructor's arguments changed."""
         arguments = {
-            "model": self._chain,
-            "tools": self.tools if self._toolbox else None,
-            "system": self._system,
-            "output": self._output.kind if self._output else None,
-            "settings": self._settings,
+            "model": self._setup.chain,
+            "tools": self.tools if self._setup.toolbox else None,
+            "system": self._setup.system,
+            "output": self._setup.output.kind if self._setup.output else None,
+            "settings": self._setup.settings,
             "journal": self.journal,
-            **asdict(self._options),
+            **asdict(self._setup.options),
         }
         for name in changes:
             if name not in arguments:
                 raise UsageError(f"An agent has no argument {name!r}.{did_you_mean(name, arguments)}")
         copy = Agent(**arguments | changes)
         if "journal" not in changes:
-            copy._has_own_journal = self._has_own_journal
+            copy._setup.has_own_journal = self._setup.has_own_journal
         return copy
 
     def __repr__(self) -> str:
-        models = self._chain.spec if self._chain else "with no model"
-        tools = ", ".join(self._toolbox.by_name) if self._toolbox else ""
+        models = self._setup.chain.spec if self._setup.chain else "with no model"
+        tools = ", ".join(self._setup.toolbox.by_name) if self._setup.toolbox else ""
         return f"<Agent {models} with {tools}>" if tools else f"<Agent {models}>"
 
     def run(
@@ -169,7 +168,7 @@ class Agent:
             attach: Paths of PDFs, images and text files, or values such as figures, images and tables.
             on_event: Called with each event, in the event loop's thread, so it must be quick.
         """
-        request = self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history)
+        request = self._setup.request(prompt_message(prompt, attach), run_id, sample, after, chat, history)
         return warn_about(execute_blocking(request, _new_context(on_event)))
 
     async def arun(
@@ -185,7 +184,9 @@ class Agent:
         on_event: Observer | None = None,
     ) -> Run:
         """The async form of `run`. Sync tools run in worker threads."""
-        make_request = partial(self._request, prompt_message(prompt, attach), run_id, sample, after, chat, history)
+        make_request = partial(
+            self._setup.request, prompt_message(prompt, attach), run_id, sample, after, chat, history
+        )
         context = _new_context(on_event)
         # A follow-up reads its parent from the journal, which must not hold up the event loop.
         request = make_request() if after is None and chat is None else await in_worker_thread(make_request)
@@ -204,7 +205,7 @@ class Agent:
     ) -> RunStream:
         """Like `run`, giving the events as they happen."""
         return RunStream(
-            self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
+            self._setup.request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
         )
 
     def astream(
@@ -220,21 +221,21 @@ class Agent:
     ) -> AsyncRunStream:
         """The async form of `stream`."""
         return AsyncRunStream(
-            self._request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
+            self._setup.request(prompt_message(prompt, attach), run_id, sample, after, chat, history), _new_context()
         )
 
     def resume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """Continue a run from the journal, with no need for its prompt."""
-        return warn_about(execute_blocking(self._request_to_resume(run), _resume_context(on_event)))
+        return warn_about(execute_blocking(self._setup.request_to_resume(run), _resume_context(on_event)))
 
     async def aresume(self, run: Run | str, *, on_event: Observer | None = None) -> Run:
         """The async form of `resume`."""
-        request = await in_worker_thread(partial(self._request_to_resume, run))
+        request = await in_worker_thread(partial(self._setup.request_to_resume, run))
         return warn_about(await execute(request, _resume_context(on_event)))
 
     def stream_resume(self, run: Run | str) -> RunStream:
         """Like `resume`, giving the events as they happen."""
-        return RunStream(self._request_to_resume(run), _resume_context())
+        return RunStream(self._setup.request_to_resume(run), _resume_context())
 
     def map(
         self,
@@ -318,7 +319,7 @@ class Agent:
         attach: Any = (),
     ) -> Request:
         """The first request that `run` would send. Nothing is sent or written."""
-        request = self._propose(prompt_message(prompt, attach), None, 1, _parent(after, chat), history)
+        request = self._setup.propose(prompt_message(prompt, attach), None, 1, parent_of(after, chat), history)
         return ModelStep(request.proposed, request.config, RunContext()).request()
 
     def estimate(
@@ -341,7 +342,7 @@ class Agent:
         from nbfallback.batch.scheduler import batch_config
 
         rows = _rows(frame, template, variables, attach, on_progress=None)
-        return estimate(self.journal.store, rows, batch_config(self._config_with(history), rows, sample, redo))
+        return estimate(self.journal.store, rows, batch_config(self._setup.config_with(history), rows, sample, redo))
 
     def _batch(
         self,
@@ -358,121 +359,8 @@ class Agent:
 
         self.partial = None
         given = {name: value for name, value in options.items() if value is not None}
-        config = replace(self._config_with(history), options=replace(self._options, **given))
+        config = replace(self._setup.config_with(history), options=replace(self._setup.options, **given))
         return Batch(self.journal, batch_config(config, rows, sample, redo), rows, jobs=jobs, client=client)
-
-    def _request(
-        self,
-        prompt: Message,
-        run_id: str | None,
-        sample: int,
-        after: Run | str | None,
-        chat: Chat | str | None,
-        history: History | None,
-    ) -> RunRequest:
-        request = self._propose(prompt, run_id, sample, _parent(after, chat), history)
-        return request if chat is None else conversation(chat).add(request, current_session().current_cell())
-
-    def _propose(
-        self, prompt: Message, run_id: str | None, sample: int, after: Run | str | None, history: History | None
-    ) -> RunRequest:
-        duplicate = 0 if self._options.replay else uuid.uuid4().hex
-        propose_run = partial(propose, prompt=prompt, name=run_id, sample=sample, duplicate=duplicate)
-        if after is None:
-            config = self._config_with(history)
-            return RunRequest(propose_run(self.journal.store, config), config)
-        if read_history(history):
-            raise UsageError("A follow-up continues its conversation, so give history only with the first turn.")
-        parent, parents_config = self._find(after)
-        if parent.id == run_id:
-            raise UsageError(f"Run {run_id!r} can't follow itself up. Give the follow-up another name.")
-        config = self._inherit(parent, parents_config)
-        proposed = propose_run(parent.store, config, parent=parent.state) if parent.state.answered else None
-        # Release 0.1.0 let an unfinished run be followed up, and a follow-up that it made still replays.
-        if proposed is None or not (parent.state.answer or has_run(parent.store, proposed.id)):
-            raise UsageError(
-                f"Run {parent.id!r} is {parent.status}, and has no reply to follow up yet. Let it finish first."
-            )
-        return RunRequest(proposed, config, after.stale_reads if isinstance(after, Run) else ())
-
-    def _request_to_resume(self, run: Run | str) -> RunRequest:
-        recorder, earlier = self._find(run)
-        config = replace(self._inherit(recorder, earlier).latest(), history=recorder.state.request.history)
-        if earlier and config.output is None:
-            config = replace(config, output=earlier.output)
-        if earlier and self._chain is None and config.options.max_cost is None:
-            config = replace(config, options=replace(config.options, max_cost=earlier.options.max_cost))
-        recorded, winner = recorder.state.request, recorder.state.winner
-        asked = msgspec.structs.replace(recorded, **config.request_fields)
-        if winner and leads_to(config, recorded, winner):
-            asked = msgspec.structs.replace(asked, candidates=recorded.candidates)
-        require_same(recorder.state, asked)
-        return RunRequest(recorder.first_of_line(), config)
-
-    def _find(self, run: Run | str) -> tuple[RunRecorder, AgentConfig | None]:
-        """A run as it is now, and the config that it had in this process."""
-        if not isinstance(run, Run | str):
-            raise UsageError(f"Give a Run or a run's id, not a {type(run).__name__}.")
-        if isinstance(run, str):
-            stored = self.journal[run]
-            return stored.recorder, stored.config
-        recorder = RunRecorder.load(self.journal.store if self._has_own_journal else run.recorder.store, run.id)
-        return recorder, run.config or current_session().recall(recorder.store, recorder.state.header)
-
-    @cached_property
-    def _config(self) -> AgentConfig:
-        configured = default_model()
-        if not (self._chain or configured):
-            raise UsageError(
-                "No model is named. Give one, as in Agent('openai/gpt-6.2-sol'), or set NBFALLBACK_MODEL. "
-                "'sim/ok' needs no key."
-            )
-        return self._make_config(self._chain or as_chain(configured), self._toolbox or Toolbox({}), self._system)
-
-    def _config_with(self, history: History | None) -> AgentConfig:
-        messages = read_history(history)
-        return replace(self._config, history=messages) if messages else self._config
-
-    def _inherit(self, source: RunRecorder, earlier: AgentConfig | None) -> AgentConfig:
-        """This agent's config, with what it leaves open taken from an earlier run."""
-        recorded = source.state.request
-        toolbox = self._toolbox
-        if toolbox is None and earlier:
-            toolbox = Toolbox(earlier.latest().tools, earlier.undeclared)
-        if toolbox is None and recorded.tools:
-            raise UsageError(
-                f"Run {source.id!r} had the tools {', '.join(spec.name for spec in recorded.tools)}, and a journal "
-                "holds no code. Give the tools, or run its cell again first."
-            )
-        chain = self._chain or (earlier.chain if earlier else recorded_chain(recorded))
-        if chain is None:
-            raise UsageError(
-                f"The models of run {source.id!r} ({', '.join(info.label for info in recorded.candidates)}) had "
-                "endpoints or settings of their own, which a journal does not keep. "
-                "Name them, or run its cell again first."
-            )
-        config = self._make_config(
-            chain, toolbox or Toolbox({}), recorded.system if self._system is None else self._system
-        )
-        return replace(config, repinned=earlier.repinned) if earlier else config
-
-    def _make_config(self, chain: Chain, toolbox: Toolbox, system: str | None) -> AgentConfig:
-        return AgentConfig(
-            chain=chain.with_settings(self._settings) if self._settings else chain,
-            tools=toolbox.by_name,
-            undeclared=toolbox.undeclared,
-            system=system or None,
-            output=self._output,
-            options=self._options,
-        )
-
-
-def _parent(after: Run | str | None, chat: Chat | str | None) -> Run | str | None:
-    if chat is None:
-        return after
-    if after is not None:
-        raise UsageError("chat and after both say which run to follow up. Leave one out.")
-    return conversation(chat).last_answer()
 
 
 def _resume_context(on_event: Observer | None = None) -> RunContext:
@@ -505,14 +393,5 @@ def _shows_notes(on_progress: OnProgress | None) -> bool:
 
 
 def _warn_about_rows(batch: "Batch", result: "DataFrame", on_progress: OnProgress | None) -> None:
-    if _shows_notes(on_progress):
-        return
-    if mixed := batch.mixed_models():
-        warnings.warn(mixed, NbfallbackWarning, stacklevel=3)
-    if batch.unmade_writes:
-        message = f"A call failed or waits for a decision in {plural(batch.unmade_writes, 'row')}: see `error`."
-        warnings.warn(message, NbfallbackWarning, stacklevel=3)
-    caveats = result["error"][result["status"] == "done"].dropna()
-    if len(caveats):
-        message = f"The answer has a caveat in {plural(len(caveats), 'row')}: see `error`. The first: {caveats.iloc[0]}"
+    for message in () if _shows_notes(on_progress) else batch.warnings(result):
         warnings.warn(message, NbfallbackWarning, stacklevel=3)

@@ -83,7 +83,7 @@ class Batch:
         """The jobs that another worker has, each with the time at which to look at it again."""
         self._failures_in_a_row, self._failing_since, self._last_error = 0, 0.0, ""
         self._workers = 0
-        self.unmade_writes = 0
+        self._unmade_writes = 0
         """How many rows are paused before a call, or were answered although their write failed."""
         self.partial: DataFrame | None = None
         """The rows so far, if it was interrupted or stopped."""
@@ -132,7 +132,7 @@ class Batch:
             notes.append(
                 f"{plural(rows, 'row')} had written in an earlier call, and did not write again: see `replayed`."
             )
-        if mixed := self.mixed_models():
+        if mixed := self._mixed_models():
             notes.append(mixed)
         traffic = self._executor.traffic_report()
         skips = [f"Rows are passing {label} by. {reason}" for label, reason in traffic.skipped.items()]
@@ -145,7 +145,17 @@ class Batch:
             notes=tuple(notes),
         )
 
-    def mixed_models(self) -> str | None:
+    def warnings(self, result: "DataFrame") -> Iterator[str]:
+        """What a card would point out, for a caller who has none."""
+        if mixed := self._mixed_models():
+            yield mixed
+        if self._unmade_writes:
+            yield f"A call failed or waits for a decision in {plural(self._unmade_writes, 'row')}: see `error`."
+        caveats = result["error"][result["status"] == "done"].dropna()
+        if len(caveats):
+            yield f"The answer has a caveat in {plural(len(caveats), 'row')}: see `error`. The first: {caveats.iloc[0]}"
+
+    def _mixed_models(self) -> str | None:
         """A warning, if the answers so far are not all from the first model."""
         wins = {model: rows for model, rows in self._counter.wins.items() if rows}
         first = self._agent.chain.labels[0]
@@ -307,7 +317,7 @@ class Batch:
         self._keep(job, outcome)
         self._counter.count(job.outcome, job.rows)
         if outcome.status == "paused" or (outcome.status == "failed" and outcome.text is not None):
-            self.unmade_writes += job.rows
+            self._unmade_writes += job.rows
         if outcome.status == "failed" and outcome.text is None:
             if not self._failures_in_a_row:
                 self._failing_since = clock.monotonic()
