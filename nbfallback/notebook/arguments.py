@@ -286,8 +286,9 @@ def _add_data_tools(namespace: Namespace, options: Options, arguments: dict[str,
         tools = data_flags.inherit(options, after) if after else []
     if options.data or options.python:
         what, fits = ("variable", lambda value: True) if options.python else ("DataFrame", is_table)
-        values = {name: look_up(namespace, name, what, fits) for name in options.data or ()}
-        arguments["tools"] = [*tools, *data_flags.data_tools(values, options)]
+        for name in options.data or ():
+            look_up(namespace, name, what, fits)
+        arguments["tools"] = [*tools, *data_flags.data_tools(namespace, options)]
 
 
 def _default_models(settings: Settings) -> list[str]:

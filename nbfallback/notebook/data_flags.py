@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from nbfallback.errors import NbfallbackError, UsageError
+from nbfallback.errors import NbfallbackError, ToolError, UsageError
 from nbfallback.flags import Options, require_variable_name, split_commas
 from nbfallback.notebook.outcome import NoRun
 from nbfallback.run import Run
@@ -16,7 +16,7 @@ from nbfallback.text import first_few
 from nbfallback.tools import Tool
 from nbfallback.tools.data import DataTool
 from nbfallback.tools.data.listing import data_tools_of
-from nbfallback.tools.data.python import PythonTool, python_tool
+from nbfallback.tools.data.python import PythonTool, python_tool_over
 from nbfallback.tools.data.variables import Variables
 from nbfallback.values.tables import is_table
 
@@ -24,18 +24,39 @@ _made_by: WeakKeyDictionary[Tool, Options] = WeakKeyDictionary()
 """The flags that each tool was made from."""
 
 
-def data_tools(values: Mapping[str, Any], options: Options) -> list[Tool]:
+class _Named(Mapping[str, Any]):
+    """Some of the notebook's variables. A kernel keeps each cell's tools, which must not keep old frames alive."""
+
+    def __init__(self, namespace: Mapping[str, Any], names: list[str]) -> None:
+        self._namespace, self._names = namespace, names
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        if name not in self._namespace:
+            raise ToolError(f"The notebook no longer has a variable named {name!r}.")
+        return self._namespace[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def data_tools(namespace: Mapping[str, Any], options: Options) -> list[Tool]:
     """With --python, a value that is no table goes to the code alone."""
     from nbfallback.tools.data.frames import is_queryable
-    from nbfallback.tools.data.sql import sql_tools
+    from nbfallback.tools.data.sql import sql_tools_over
 
     tools: list[Tool] = []
+    names = options.data or []
     limit = {} if options.code_timeout is None else {"seconds": options.code_timeout}
-    if frames := {name: value for name, value in values.items() if is_queryable(value) or not options.python}:
-        queries = sql_tools(**frames)
+    if frames := [name for name in names if is_queryable(namespace[name]) or not options.python]:
+        queries = sql_tools_over(_Named(namespace, frames))
         tools += queries.limited(**limit) if limit else queries
     if options.python:
-        tools.append(python_tool(**values).limited(**limit))
+        tools.append(python_tool_over(_Named(namespace, names)).limited(**limit))
     _made_by.update(dict.fromkeys(tools, options))
     return tools
 

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from nbfallback.errors import NbfallbackError
+from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.scratch import earlier_code
 from nbfallback.runner.state import Call, State
 from nbfallback.text import first_few, plural
 from nbfallback.tools.data.excerpts import Rows, as_csv, pieces_of
@@ -43,15 +46,16 @@ class CodeView(NamedTuple):
     """Python that does the same in the notebook. Empty unless the call succeeded."""
 
 
-def code_view(state: State, call: Call) -> CodeView | None:
+def code_view(recorder: RunRecorder, call: Call) -> CodeView | None:
     """None for a call of any other tool, and for one with no code in it."""
+    state = recorder.state
     arguments = code_in(state.request.tools, call.name, call.arguments)
     if arguments is None:
         return None
     has_succeeded = call.result is not None and call.result.outcome == "ok"
     outputs = tuple(_outputs(call))
     if call.name == "python":
-        return CodeView("python", arguments["code"], "", outputs, _python_cell(state, call) if has_succeeded else "")
+        return CodeView("python", arguments["code"], "", outputs, _python_cell(recorder, call) if has_succeeded else "")
     query = arguments.pop("query")
     options = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     tables = data_tools_of(state.request.tools)[call.name]
@@ -93,16 +97,15 @@ def _sql_cell(tool: str, tables: Sequence[Variable], query: str, options: str) -
     return f"from nbfallback import sql_tools\n\nsql_tools({frames}){call}"
 
 
-def _python_cell(state: State, call: Call) -> str:
+def _python_cell(recorder: RunRecorder, call: Call) -> str:
     """The notebook has none of the scratch kernel's variables, so the earlier code comes first."""
-    pieces = []
-    for each in state.calls:
-        is_done = each.name == call.name and each.result is not None and each.result.outcome == "ok"
-        if is_done and (arguments := code_in(state.request.tools, each.name, each.arguments)):
-            pieces.append(arguments["code"].strip("\n"))
-        if each is call:
-            break
-    return "\n\n".join(pieces)
+    specs = recorder.state.request.tools
+    try:
+        earlier = [each for _, each in earlier_code(recorder, before=call)]
+    except NbfallbackError:  # An earlier turn has been deleted.
+        return ""
+    pieces = (code_in(specs, each.name, each.arguments) for each in [*earlier, call])
+    return "\n\n".join(piece["code"].strip("\n") for piece in pieces if piece)
 
 
 class Sent(NamedTuple):

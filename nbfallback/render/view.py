@@ -15,7 +15,8 @@ from nbfallback.messages import Attempt, Citation, Message
 from nbfallback.render.code import CodeView, Sent, code_view, what_was_sent
 from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, model_name, money
 from nbfallback.runner.decisions import Question, approved_calls, is_ready_to_continue, resume_command
-from nbfallback.runner.state import Call, State, Step
+from nbfallback.runner.recorder import RunRecorder
+from nbfallback.runner.state import Call, Step
 from nbfallback.runner.view import EARLY_ENDINGS, RunView, describe_calls
 from nbfallback.text import one_line, plural, printable
 from nbfallback.tools.data.listing import data_tools_of
@@ -198,7 +199,7 @@ def card_view(run: RunView, extras: Extras | None = None) -> CardView:
         byline=_byline(run),
         badges=(*extras.badges, *_badges(run)),
         timeline=timeline(state.steps, state.pinned, run.earlier_attempts),
-        steps=_steps(state, is_running=run.status == "running"),
+        steps=_steps(run.recorder, is_running=run.status == "running"),
         text=text,
         is_partial=bool(text) and not is_done,
         format=extras.format,
@@ -330,9 +331,11 @@ def _attempt_mark(attempt: Attempt, *, pinned: bool, kept: bool, earlier: bool) 
     return _ATTEMPT_MARKS.get(attempt.outcome, Mark("✕", "", RED))._replace(label=label)
 
 
-def _steps(state: State, is_running: bool) -> tuple[StepView | str, ...]:
+def _steps(recorder: RunRecorder, is_running: bool) -> tuple[StepView | str, ...]:
+    state = recorder.state
+
     def views(steps: Sequence[Step]) -> tuple[StepView, ...]:
-        return tuple(_step(state, step, step.response.message, is_running) for step in steps if step.response)
+        return tuple(_step(recorder, step, step.response.message, is_running) for step in steps if step.response)
 
     most = MOST_STEPS_WITH_CODE if data_tools_of(state.request.tools) else MOST_STEPS
     if len(state.steps) <= most:
@@ -343,9 +346,10 @@ def _steps(state: State, is_running: bool) -> tuple[StepView | str, ...]:
     return (*views(state.steps[:ends]), f"… {len(between):,} more steps, {calls}", *views(state.steps[-ends:]))
 
 
-def _step(state: State, step: Step, message: Message, is_running: bool) -> StepView:
+def _step(recorder: RunRecorder, step: Step, message: Message, is_running: bool) -> StepView:
     calls: list[CallView | str] = [
-        call_view(call, is_running)._replace(code=code_view(state, call)) for call in step.calls[:MOST_CALLS_IN_A_STEP]
+        call_view(call, is_running)._replace(code=code_view(recorder, call))
+        for call in step.calls[:MOST_CALLS_IN_A_STEP]
     ]
     if len(step.calls) > MOST_CALLS_IN_A_STEP:
         calls.append(f"… {plural(len(step.calls) - MOST_CALLS_IN_A_STEP, 'more tool call')}")

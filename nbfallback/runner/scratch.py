@@ -6,7 +6,7 @@
 - Code that was not approved in this journal is never run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -29,19 +29,24 @@ class History(NamedTuple):
     """The ids of the runs whose code is left out."""
 
 
-def history_of(recorder: RunRecorder, tool: PythonTool, before: Call | None = None) -> History:
-    """An earlier turn counts if its tool was described in the same way, and so began with the same variables."""
-    code, unapproved = [], []
+def earlier_code(recorder: RunRecorder, before: Call | None = None) -> Iterator[tuple[str, Call]]:
+    """The calls of the python tool that succeeded, each after its run's id.
+
+    An earlier turn counts if its tool was described in the same way, and so began with the same variables.
+    """
+    spec = next(spec for spec in recorder.state.request.tools if spec.name == "python")
     for state in [*recorder.earlier_turns, recorder.state]:
-        for call in state.calls if tool.spec in state.request.tools else ():
+        for call in state.calls if spec in state.request.tools else ():
             if call is before:
-                break
-            if call.name == tool.name and call.result and call.result.outcome == "ok":
-                if call.cleared:
-                    code.append(tool.check(call.arguments)["code"])
-                else:
-                    unapproved.append(state.header.run_id)
-    return History(code, unapproved)
+                return
+            if call.name == spec.name and call.result and call.result.outcome == "ok":
+                yield state.header.run_id, call
+
+
+def history_of(recorder: RunRecorder, tool: PythonTool, before: Call | None = None) -> History:
+    calls = list(earlier_code(recorder, before))
+    code = [tool.check(call.arguments)["code"] for _, call in calls if call.cleared]
+    return History(code, unapproved=[run_id for run_id, call in calls if not call.cleared])
 
 
 async def rebuild_variables(tool: PythonTool, recorder: RunRecorder) -> Variables:

@@ -151,6 +151,11 @@ def test_each_offered_cell_runs_as_it_is(notebook):
     notebook.run("%agent resume a --approve-all")
     notebook.run(offered_cells(notebook.html)[-1])
     assert notebook.result == 6
+    notebook.run("""del n; model = simulate(call("python", code="n * 4"), "Done")""")
+    notebook.fail("%%agent model --after a -o b\nMore")
+    notebook.run("%agent resume b --approve")
+    notebook.run(offered_cells(notebook.html)[0])
+    assert notebook.result == 8
 
 
 def test_code_and_data_stay_text_on_the_card(notebook):
@@ -191,6 +196,42 @@ def test_a_later_turn_sees_the_variable_as_it_is_now(notebook):
     notebook.fail("%%agent sim/ok --chat eda --python --keep clean -o b\nTidy it.")
     notebook.run("b.approve()")
     assert len(notebook["clean"]) == 333
+
+
+def test_a_frame_that_the_notebook_lets_go_is_freed(notebook):
+    notebook.run("%%agent sim/ok --data penguins -o a\nGo")
+    notebook.run("import gc, weakref; held = weakref.ref(penguins); del penguins; gc.collect()")
+    assert notebook["held"]() is None
+
+
+def test_imported_code_is_kept_only_after_it_is_approved(notebook):
+    notebook.fail(CONVERT.replace("-o", "--journal elsewhere.db -o"))
+    notebook.run("from nbfallback import Journal; converted.approve(); Journal('elsewhere.db').export('runs.jsonl')")
+    notebook.run("Journal().import_('runs.jsonl')")
+    [command] = re.findall("%agent resume .*", str(notebook.fail(CONVERT)))
+    assert "Not rechecked" in notebook.text
+    assert "No answer" in repr(notebook["clean"])
+    notebook.run(command)
+    assert notebook["clean"].body_mass_kg.max() == 6.3
+    assert requests_made() == 2
+
+
+def test_a_run_in_the_background_keeps_its_variable_and_can_be_stopped(live):
+    live.run(CONVERT.replace("-o", "--background -o"))
+    live.click("Approve")
+    live.until(lambda: live.value("type(clean).__name__") == "DataFrame")
+    live.run(LOOP)
+    live.run("%%agent model --python --background -o a\nGo")
+    live.click("Approve all code in this run")
+    live.until(Path("began").exists)
+    children = psutil.Process(live.value("__import__('os').getpid()")).children(recursive=True)
+    live.run("%agent stop")
+    live.until(lambda: have_ended(children), timeout=20)
+
+
+def test_a_cell_without_data_loads_none_of_its_libraries(kernel):  # noqa: F811
+    kernel.run("%%agent sim/ok\nHi")
+    assert not {"duckdb", "matplotlib", "pyarrow", "pandas"} & set(kernel.value("list(__import__('sys').modules)"))
 
 
 def test_data_is_added_to_an_agents_own_tools(notebook):

@@ -31,6 +31,8 @@ _slots = threading.Semaphore(2)
 _starting = threading.Lock()
 """A fork must not begin while another job is being prepared, or it could inherit a lock that is held."""
 
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)  # Python 3.12 warns of the threads.
+
 
 class Job(Protocol):
     def run(self) -> Any: ...
@@ -68,10 +70,9 @@ def _in_thread(prepare: Callable[[], Job], limits: Limits, cancelled: threading.
 def _in_fork(prepare: Callable[[], Job], limits: Limits, cancelled: threading.Event) -> Any:
     import psutil
 
-    warnings.filterwarnings("ignore", ".*fork", module=__name__)
     with _starting:
         job, parent = prepare(), psutil.Process()
-        most_memory = parent.memory_info().rss + limits.megabytes * MEGABYTE
+        most_memory = _private_memory(parent) + limits.megabytes * MEGABYTE
         reader, writer = Pipe(duplex=False)
         pid = os.fork()
         if pid == 0:
@@ -82,7 +83,7 @@ def _in_fork(prepare: Callable[[], Job], limits: Limits, cancelled: threading.Ev
         while not reader.poll(POLL_SECONDS):
             if cancelled.is_set() or time.monotonic() > deadline:
                 raise limits.out_of_time()
-            if psutil.Process(pid).memory_info().rss > most_memory:
+            if _private_memory(psutil.Process(pid)) > most_memory:
                 raise limits.out_of_memory()
         result = reader.recv()
     except (EOFError, psutil.NoSuchProcess):
@@ -95,6 +96,12 @@ def _in_fork(prepare: Callable[[], Job], limits: Limits, cancelled: threading.Ev
     if isinstance(result, ToolError):
         raise result
     return result
+
+
+def _private_memory(process: Any) -> int:
+    """Without mapped files, so that scanning a frame that lies in one does not count."""
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
 
 
 def _be_the_child(job: Job, writer: Any, parent: int) -> NoReturn:

@@ -52,7 +52,7 @@ class ScratchKernel:
                 start_new_session=True,  # An interrupt of the user's kernel may be meant for another cell.
             )
         with self._conversation(COPY_SECONDS):
-            problem = self._ask(dict(values))
+            problem = self._ask({name: values[name] for name in sorted(values)})
         if problem:
             raise ToolError(f"The variables could not be copied into the scratch kernel: {problem}")
 

@@ -36,6 +36,11 @@ def python_tool(**values: Any) -> "PythonTool":
     Args:
         values: The variables that the code starts with. It gets copies, in a process of the run's own.
     """
+    return python_tool_over(values)
+
+
+def python_tool_over(values: Mapping[str, Any]) -> "PythonTool":
+    """Each scratch kernel looks its values up in this mapping as it starts."""
     import psutil
 
     require_extra("cloudpickle", "matplotlib")
@@ -47,12 +52,12 @@ def python_tool(**values: Any) -> "PythonTool":
         except Exception as error:
             raise UsageError(f"{name} can't be copied into a scratch kernel: {error}") from None
     half_of_memory = psutil.virtual_memory().total / 2 / MEGABYTE
-    return PythonTool(dict(sorted(values.items())), Limits(SECONDS, half_of_memory))
+    return PythonTool(values, Limits(SECONDS, half_of_memory))
 
 
 class PythonTool(DataTool):
     def __init__(self, values: Mapping[str, Any], limits: Limits) -> None:
-        description = with_listing(_DESCRIPTION, (_describe(name, value) for name, value in values.items()))
+        description = with_listing(_DESCRIPTION, (_describe(name, values[name]) for name in sorted(values)))
         super().__init__(ToolSpec("python", description, _PARAMETERS), "read", _outside_a_run, approval=True)
         self.values, self.limits = values, limits
         self.on_answer: dict[str, Callable[[Variables | NbfallbackError], None]] = {}

@@ -51,6 +51,11 @@ def sql_tools(**frames: Any) -> "SqlTools":
     Args:
         frames: pandas, polars or pyarrow tables, by the names that the model will know them by. They are not copied.
     """
+    return sql_tools_over(frames)
+
+
+def sql_tools_over(frames: Mapping[str, Any]) -> "SqlTools":
+    """Each query looks its frames up in this mapping."""
     require_extra("duckdb", "matplotlib", "pyarrow")
     if not frames:
         raise UsageError("Name at least one frame, as in sql_tools(orders=orders).")
@@ -59,7 +64,7 @@ def sql_tools(**frames: Any) -> "SqlTools":
         raise UsageError(f"SQL ignores case, so it can't tell these names apart: {', '.join(frames)}.")
     for name, frame in frames.items():
         require_frame(name, frame)
-    return SqlTools(dict(sorted(frames.items())), Limits(SECONDS, MEGABYTES), ROWS)
+    return SqlTools(frames, Limits(SECONDS, MEGABYTES), ROWS)
 
 
 class SqlTools(list[Tool]):
@@ -67,7 +72,7 @@ class SqlTools(list[Tool]):
 
     def __init__(self, frames: Mapping[str, Any], limits: Limits, rows: int) -> None:
         self._frames, self._limits, self._rows = frames, limits, rows
-        tables = [self._describe(name) for name in frames]
+        tables = [self._describe(name) for name in sorted(frames)]
         sql = _spec("sql", _SQL, tables, _QUERY, ["query"])
         plot = _spec("plot", _PLOT, tables, _QUERY | _CHART, ["query", "kind", "x"])
         super().__init__([DataTool(sql, "read", self._call_sql), DataTool(plot, "read", self._call_plot)])
