@@ -150,8 +150,8 @@ plt.bar(["a", "b"], [1, 2])
 
 def test_a_change_that_only_a_figure_shows_is_noticed():
     df = frame()
-    agent = agent_for("df.plot.bar()", tool=python_tool(df=df))
-    pause(agent).approve()
+    agent = agent_for("df.plot.bar(subplots=True)", tool=python_tool(df=df))
+    assert pause(agent).approve().text.startswith("Done: [image 1, of data ")
     df.loc[1, "mass"] = 4001
     assert not agent.run("Go").replayed
 
@@ -180,7 +180,7 @@ def test_odd_code_and_odd_values():
     assert magic.endswith("SyntaxError: invalid syntax\nAt line 1: %time 1")
     assert flood.endswith("[Only the first 30,000 characters; the rest is left out]")
     assert raw == "It ran, and printed nothing."
-    assert shown == "<table>\n,mass\ncount,3.0\n</table>"
+    assert shown == '<table>\n"",mass\ncount,3.0\n</table>'
 
 
 def test_functions_travel_both_ways_and_what_cannot_is_named():

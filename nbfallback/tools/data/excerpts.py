@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbfallback.text import clip, plural
+from nbfallback.tools.data.listing import quoted
 from nbfallback.values.writer import MORE_LEFT_OUT
 
 LONGEST_CELL = 1000
 LONGEST_TABLE = 20_000
-_TABLE = re.compile(r"^<table>\n((?:(?!<table>\n).*\n)*?)</table>$", re.MULTILINE)
+# A line of CSV may have line breaks, and so even a tag, inside its quotes.
+_TABLE = re.compile(r'^<table>\n((?:(?!</?table>$)(?:[^"\n]++|"[^"]*+")*+\n)*+)</table>$', re.MULTILINE)
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]|^(</?table>)?$')
 
 
 class Rows(NamedTuple):
@@ -36,9 +39,11 @@ def excerpt(table: Rows, most_rows: int) -> str:
 
 
 def as_csv(table: Rows) -> str:
-    file = io.StringIO()
-    csv.writer(file, lineterminator="\n").writerows([table.titles, *table.rows])
-    return file.getvalue()
+    """The csv module would leave a cell that reads `</table>` bare, where it could end the table."""
+    lines = (
+        (quoted(cell) if _NEEDS_QUOTES.search(cell) else cell for cell in row) for row in [table.titles, *table.rows]
+    )
+    return "".join(",".join(line) + "\n" for line in lines)
 
 
 def pieces_of(result: str) -> Iterator[Rows | str]:
@@ -52,7 +57,7 @@ def pieces_of(result: str) -> Iterator[Rows | str]:
 
 def _parsed(text: str) -> Rows | None:
     try:
-        titles, *rows = csv.reader(io.StringIO(text))
+        titles, *rows = csv.reader(io.StringIO(text, newline=""))
     except (csv.Error, ValueError):  # Code has printed the tags itself.
         return None
     return Rows(titles, rows)

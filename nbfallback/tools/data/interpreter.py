@@ -97,6 +97,8 @@ def _table(value: Any) -> str:
 
 def _is_drawing(value: Any) -> bool:
     """What a plotting call returns, such as a list of lines. The figure says more."""
+    if is_instance(value, "numpy", "ndarray"):
+        value = list(value.flat[:1]) if value.dtype == object else None
     first = value[0] if isinstance(value, list | tuple) and value else value
     return is_instance(first, "matplotlib.artist", "Artist") or hasattr(type(value), "savefig")
 

@@ -31,7 +31,7 @@ class Variable(NamedTuple):
 
 
 def quoted(name: str) -> str:
-    """As SQL writes a name."""
+    """As SQL writes a name, and CSV a cell."""
     return '"' + name.replace('"', '""') + '"'
 
 
