@@ -19,6 +19,7 @@ import msgspec
 from nbfallback import events, flags
 from nbfallback.errors import NbfallbackError, UsageError, describe
 from nbfallback.flags import Flag, Options, Parser
+from nbfallback.flags.models import chain_from_flags
 from nbfallback.messages import LONGEST_PROMPT
 from nbfallback.text import clip, one_line, plural
 
@@ -92,7 +93,7 @@ def _run(options: Options) -> None:
             raise UsageError(
                 "No model is named. Add --model openai/gpt-6.2-sol, or --model sim/ok to try it with no key."
             )
-    chain = flags.chain_from_flags(options, models)
+    chain = chain_from_flags(options, models)
     agent = Agent(chain, system=options.system, journal=options.journal, **flags.values_given(options, flags.LIMITS))
     prompt = _standard_input() if options.prompt == "-" else options.prompt
     attach = options.attach or []

@@ -18,6 +18,7 @@ from nbfallback.agent import Agent
 from nbfallback.errors import UsageError
 from nbfallback.fallback.chain import Chain
 from nbfallback.flags import Flag, Options, Parser, split_commas
+from nbfallback.flags.models import chain_from_flags
 from nbfallback.journal import Journal
 from nbfallback.notebook import data_flags
 from nbfallback.notebook.outcome import NoRun
@@ -305,7 +306,7 @@ def _default_models(settings: Settings) -> list[str]:
 def _chain(settings: Settings, options: Options, models: Sequence[str | Model]) -> Chain | None:
     if models and isinstance(models[0], str) and not options.provider:
         _refuse_near_miss(settings, models[0])
-    return flags.chain_from_flags(options, models, expand=partial(_expand, settings), default_timeout=settings.timeout)
+    return chain_from_flags(options, models, expand=partial(_expand, settings), default_timeout=settings.timeout)
 
 
 def _refuse_near_miss(settings: Settings, name: str) -> None:

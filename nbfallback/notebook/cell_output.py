@@ -121,9 +121,9 @@ class CellOutput:
     def discard(self) -> None:
         """The cell's outputs are gone."""
         with self._lock:
-            frame, self._frame = self._frame, None
-            if frame:
-                close(frame.root)
+            if self._frame:
+                close(self._frame.root)
+            self._frame = None  # Only now, so that a second call can finish what an interrupt broke off.
 
     def keep_error_in_widget(self) -> None:
         """Have the error that is about to end the cell shown in the widget.

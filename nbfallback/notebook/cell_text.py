@@ -4,7 +4,8 @@ import re
 from difflib import get_close_matches
 
 from nbfallback.errors import UsageError
-from nbfallback.flags import Parser, retyped
+from nbfallback.flags import Parser
+from nbfallback.flags.line import retyped
 from nbfallback.text import INVISIBLE, as_typed, clip
 
 _MAGIC_NAME = re.compile(rf"(?:\s|{INVISIBLE})*+(?P<name>[%％]\S{{1,30}}+)[^\S\n]*+")

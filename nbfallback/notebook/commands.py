@@ -14,7 +14,8 @@ from nbfallback import flags
 from nbfallback.agent import Agent
 from nbfallback.chat import Chat, chat_names, conversation
 from nbfallback.errors import JournalError, NbfallbackWarning, UsageError
-from nbfallback.flags import Options, split_commas, split_line
+from nbfallback.flags import Options, split_commas
+from nbfallback.flags.line import split_line
 from nbfallback.messages import Media
 from nbfallback.notebook import arguments, data_flags
 from nbfallback.notebook.cell_text import refuse_flags_at_the_end, split_cell

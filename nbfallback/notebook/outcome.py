@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from nbfallback.errors import NbfallbackError, RunUnfinishedError, UsageError
-from nbfallback.flags import split_line
+from nbfallback.flags.line import split_line
 from nbfallback.providers.keys import redact_known
 from nbfallback.run import Run
 from nbfallback.text import clip, printable

@@ -56,13 +56,25 @@ def test_a_second_thread_is_refused(where):
         assert owner.result() == "ended 1"
 
 
+def claim_until(where):
+    return Journal(where).sql("SELECT claim_until FROM runs").claim_until.item()
+
+
+def stop_between_heartbeats(owner, where):
+    """A process that is stopped during a heartbeat holds the file's lock."""
+    beaten = claim_until(where)
+    wait_until(lambda: claim_until(where) > beaten)
+    time.sleep(0.1)
+    owner.signal(signal.SIGSTOP)
+
+
 def test_a_stopped_local_owner_is_not_robbed(where):
-    with Worker(holder, where, claim_ttl=0.1) as owner:
+    with Worker(holder, where, claim_ttl=2) as owner:
         wait_until(lambda: marks("began"))
-        owner.signal(signal.SIGSTOP)
-        time.sleep(0.4)
+        stop_between_heartbeats(owner, where)
+        wait_until(lambda: time.time() > claim_until(where) + 0.3)
         with pytest.raises(RunBusyError):
-            holder(where, claim_ttl=0.1)
+            holder(where, claim_ttl=2)
         mark("go")
         owner.signal(signal.SIGCONT)
         assert owner.outcome() == "ended 1"
@@ -82,20 +94,13 @@ def test_a_dead_owners_forked_child_does_not_keep_its_claim(where):
 
 def test_on_another_host_the_heartbeat_keeps_a_claim_and_silence_loses_it(where):
     journal = Journal(where)
-
-    def claim_until():
-        return journal.sql("SELECT claim_until FROM runs").claim_until.item()
-
     with Worker(holder, where, "idempotent", host="elsewhere", claim_ttl=2) as owner:
         wait_until(lambda: marks("began"))
-        first = claim_until()
+        first = claim_until(where)
         wait_until(lambda: time.time() > first)
         with pytest.raises(RunBusyError, match="on elsewhere"):
             holder(where, "idempotent")
-        beaten = claim_until()
-        wait_until(lambda: claim_until() > beaten)  # so that it is stopped between heartbeats, holding no lock
-        time.sleep(0.1)
-        owner.signal(signal.SIGSTOP)
+        stop_between_heartbeats(owner, where)
         wait_until(lambda: journal["r1"].status == "interrupted")
         mark("go")
         assert holder(where, "idempotent") == "ended 1"

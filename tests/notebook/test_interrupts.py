@@ -29,7 +29,8 @@ def refresh_threads():
     return [thread.name for thread in threading.enumerate()].count("nbfallback-refresh")
 
 def open_widgets():
-    return len(ipywidgets.widgets.widget._instances)  # ipywidgets has no public list of them
+    widgets = list(ipywidgets.widgets.widget._instances.values())  # ipywidgets has no public list of them
+    return [(type(widget).__name__, *getattr(widget, "_dom_classes", ())) for widget in widgets]
 """
 
 
@@ -63,6 +64,6 @@ def test_interrupts_at_random_moments(kernel, thorough):
                 kernel.run("a.resolve('paid', resume=False)")
             assert f"Paid n{number} " in kernel.run(code).text
             assert kernel.value("refresh_threads()") == 0
-            assert kernel.value("open_widgets()") == 0
+            assert kernel.value("open_widgets()") == [], status
     assert max(Counter(Path("paid").read_text().split()).values()) == 1
     print(f"{dict(landed)}; to idle: median {statistics.median(waits):.3f} s, most {max(waits):.3f} s")

@@ -7,7 +7,7 @@ import pytest
 
 from nbfallback import UsageError
 from nbfallback.cli import main
-from nbfallback.flags import split_line
+from nbfallback.flags.line import split_line
 from tests.support.shell import shell  # noqa: F401
 
 LINE = """%%agent sim/429,sim/echo --system "be brief, it's late" --max-tokens=50 --stop 'a b' --retries 0 -o answer"""

@@ -8,7 +8,8 @@ from IPython.display import display
 
 from nbfallback import flags
 from nbfallback.errors import UsageError
-from nbfallback.flags import Flag, Options, Parser, split_line
+from nbfallback.flags import Flag, Options, Parser
+from nbfallback.flags.line import split_line
 from nbfallback.journal import Journal
 from nbfallback.notebook.arguments import find_journal
 from nbfallback.notebook.inspector.snapshot import snapshot
