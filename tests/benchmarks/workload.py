@@ -4,6 +4,7 @@ Usage: workload.py CONTESTANT WORKLOAD URL FOLDER
 """
 
 import asyncio
+import gc
 import json
 import os
 import socket
@@ -30,6 +31,7 @@ result = {}
 
 @contextmanager
 def timed(count=1):
+    gc.collect()  # or one contestant, by chance, would pay for collecting what the imports left
     wall, cpu = time.perf_counter(), time.process_time()
     yield
     result.update(wall=(time.perf_counter() - wall) / count, cpu=(time.process_time() - cpu) / count)
