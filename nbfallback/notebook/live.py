@@ -18,18 +18,8 @@ from nbfallback.notebook.widgets import Refresh, RefreshThread, Widget, button, 
 from nbfallback.render import Bundle, notice
 from nbfallback.render.style import date, model_name
 from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import (
-    RUNNING,
-    SIMULATED,
-    STARTED,
-    STATUSES,
-    Bar,
-    CallView,
-    Timeline,
-    call_view,
-    present_state,
-    timeline,
-)
+from nbfallback.render.timeline import RUNNING, Bar, Timeline, timeline
+from nbfallback.render.view import SIMULATED, STARTED, STATUSES, CallView, call_view, present_state
 from nbfallback.runner.state import Step
 from nbfallback.text import clip, one_line, printable
 

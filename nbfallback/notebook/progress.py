@@ -13,9 +13,9 @@ from nbfallback.errors import RunPausedError
 from nbfallback.notebook.cell_output import CellOutput, LiveOutput
 from nbfallback.notebook.widgets import html
 from nbfallback.render import Bundle, notice
-from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, date, excerpt, model_name, money
+from nbfallback.render.style import AMBER, BLUE, GREEN, GREY, RED, VIOLET, Mark, date, excerpt, model_name, money
 from nbfallback.render.templates import CELL, macros
-from nbfallback.render.view import REPLAYED, SIMULATED, STARTED, STATUSES, Mark, Note, as_of
+from nbfallback.render.view import REPLAYED, SIMULATED, STARTED, STATUSES, Note, as_of
 from nbfallback.text import clip, one_line, plural
 
 if TYPE_CHECKING:

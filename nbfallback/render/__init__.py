@@ -10,20 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from nbfallback.messages import Request
 from nbfallback.render.conversation import request_view
-from nbfallback.render.style import LONGEST_TEXT, date, duration, excerpt, model_name
+from nbfallback.render.style import LONGEST_TEXT, Mark, date, duration, excerpt, model_name
 from nbfallback.render.templates import CARD, CELL, macros
-from nbfallback.render.view import (
-    Bar,
-    CallView,
-    CardView,
-    Extras,
-    Mark,
-    Timeline,
-    as_of,
-    card_view,
-    is_settled,
-    present_state,
-)
+from nbfallback.render.timeline import Bar, Timeline
+from nbfallback.render.view import CallView, CardView, Extras, as_of, card_view, is_settled, present_state
 from nbfallback.runner.decisions import set_off
 from nbfallback.runner.view import RunView
 from nbfallback.text import one_line, signature

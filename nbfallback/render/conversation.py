@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from nbfallback.messages import Citation, Document, Image, Message, Part, Request, Text, ToolCall, ToolResult
-from nbfallback.render.style import BLUE, GREEN, LONGEST_TEXT, RED, model_name
-from nbfallback.render.view import MOST_SOURCES, Mark, call_view
+from nbfallback.render.style import BLUE, GREEN, LONGEST_TEXT, RED, Mark, model_name
+from nbfallback.render.view import MOST_SOURCES, call_view
 from nbfallback.runner.history import turns_in
 from nbfallback.runner.state import State
 from nbfallback.runner.view import RunView

@@ -6,6 +6,7 @@ colour, fills are translucent grey, and accents are mid-tones, which read on lig
 
 import json
 import time
+from typing import NamedTuple
 
 from nbfallback.text import LONGEST_JSON, clip, one_line, printable
 
@@ -33,6 +34,14 @@ NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 LONGEST_TEXT = 200_000
 """How many characters of an answer or a prompt are shown."""
 _NAME_END = 100
+
+
+class Mark(NamedTuple):
+    """A status or a badge. Its symbol and label say as much as its colour does."""
+
+    symbol: str
+    label: str
+    colour: str
 
 
 def tint(colour: str, alpha: float) -> str:

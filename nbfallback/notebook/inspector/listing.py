@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from nbfallback.render.style import GREY
-from nbfallback.render.view import STATUSES, Mark, status_mark
+from nbfallback.render.style import GREY, Mark
+from nbfallback.render.view import STATUSES, status_mark
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.view import RunView
 from nbfallback.store import groups

@@ -10,9 +10,9 @@ from nbfallback.errors import describe
 from nbfallback.notebook.inspector.listing import REPLACED, BatchHeading, ListedRun, is_replaced
 from nbfallback.notebook.inspector.state import RUNS_ON_A_PAGE, InspectorState
 from nbfallback.render.conversation import longest_part, run_conversation
-from nbfallback.render.style import AMBER, GREY
+from nbfallback.render.style import AMBER, GREY, Mark
 from nbfallback.render.templates import PANEL, macros
-from nbfallback.render.view import CardView, Extras, Mark, Note, card_view
+from nbfallback.render.view import CardView, Extras, Note, card_view
 from nbfallback.runner.view import RunView
 from nbfallback.store import records as stored
 from nbfallback.text import one_line, signature

@@ -16,8 +16,7 @@ from nbfallback.fallback.policy import OUTAGES
 from nbfallback.messages import Attempt
 from nbfallback.notebook.live import LiveState
 from nbfallback.notebook.playground.worker import CANDIDATES, DEADLINE, Ended, Held, Report
-from nbfallback.render.style import AMBER, GREEN, GREY, RED
-from nbfallback.render.view import Mark
+from nbfallback.render.style import AMBER, GREEN, GREY, RED, Mark
 
 PRIMARY = f"sim/{CANDIDATES[0]}"
 HEALTH = {
