@@ -112,7 +112,7 @@ class Message(Value, frozen=True, dict=True):
 
     @property
     def encodings(self) -> dict[Any, Any]:
-        """Where a codec keeps this turn's wire form, so that a long run encodes each turn once."""
+        """Where this turn's wire forms and its length are kept, so that a long run works them out once."""
         return self.__dict__
 
 

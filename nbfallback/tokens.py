@@ -3,8 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 
-from nbfallback.messages import Document, Image, Reasoning, Request, Text, ToolCall, ToolResult
+from nbfallback.messages import Document, Image, Message, Reasoning, Request, Text, ToolCall, ToolResult
+
+Piece = str | int
+"""A text that is sent, or a number of tokens for whatever is not text."""
 
 CHARACTERS_PER_TOKEN = 4
 IMAGE_TOKENS, PAGE_TOKENS = 1000, 1500
@@ -18,35 +22,45 @@ _PAGE = re.compile(rb"/Type\s{0,3}/Page\b")
 
 def rough_tokens(request: Request) -> int:
     """By length alone. It is quick enough for every request, and is corrected by the counts that come back."""
-    pieces = list(_pieces(request))
-    characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
-    return characters // CHARACTERS_PER_TOKEN + sum(piece for piece in pieces if isinstance(piece, int))
+    characters = _characters(_pieces_around_messages(request))
+    for message in request.messages:
+        known = message.encodings  # Every step sends the whole history, so each turn is measured once.
+        if "characters" not in known:
+            known["characters"] = _characters(_pieces_of(message))
+        characters += known["characters"]
+    return characters // CHARACTERS_PER_TOKEN
 
 
 def estimated_tokens(request: Request) -> int:
     """By the kinds of characters, which is closer for tables, code and most languages other than English."""
-    return sum(_TOKEN.subn("", piece)[1] if isinstance(piece, str) else piece for piece in _pieces(request))
+    pieces = chain(_pieces_around_messages(request), *map(_pieces_of, request.messages))
+    return sum(_TOKEN.subn("", piece)[1] if isinstance(piece, str) else piece for piece in pieces)
 
 
-def _pieces(request: Request) -> Iterator[str | int]:
-    """Each text that is sent, and a number of tokens for whatever is not text."""
+def _characters(pieces: Iterator[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, str) else piece * CHARACTERS_PER_TOKEN for piece in pieces)
+
+
+def _pieces_around_messages(request: Request) -> Iterator[Piece]:
     yield MESSAGE_TOKENS * (len(request.messages) + 1)
     yield request.system or ""
     for tool in request.tools:
         yield f"{tool.name} {tool.description} {json.dumps(tool.parameters)}"
     if request.output:
         yield json.dumps(request.output.schema)
-    for message in request.messages:
-        for part in message.parts:
-            if isinstance(part, Text | Reasoning):
-                yield part.text
-            elif isinstance(part, ToolCall):
-                yield part.arguments
-            elif isinstance(part, ToolResult):
-                yield part.content
-                yield from map(_media_tokens, part.media)
-            else:
-                yield _media_tokens(part)
+
+
+def _pieces_of(message: Message) -> Iterator[Piece]:
+    for part in message.parts:
+        if isinstance(part, Text | Reasoning):
+            yield part.text
+        elif isinstance(part, ToolCall):
+            yield part.arguments
+        elif isinstance(part, ToolResult):
+            yield part.content
+            yield from map(_media_tokens, part.media)
+        else:
+            yield _media_tokens(part)
 
 
 def _media_tokens(media: Image | Document) -> int:
