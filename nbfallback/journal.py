@@ -11,7 +11,7 @@ from nbfallback.run import Run
 from nbfallback.runner.branches import latest_retry
 from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.session import current_session
-from nbfallback.runner.view import conversation_table
+from nbfallback.runner.transcript import conversation_table
 from nbfallback.store import groups, queries, retention, summary, tables
 from nbfallback.store.export import Imported, export_runs, import_runs
 from nbfallback.store.filters import RunFilter, When

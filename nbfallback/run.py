@@ -22,7 +22,8 @@ from nbfallback.runner.recorder import RunRecorder
 from nbfallback.runner.scratch import Scratch, rebuild_variables
 from nbfallback.runner.session import current_session
 from nbfallback.runner.state import State
-from nbfallback.runner.view import ReplayInfo, RunView, diff_table
+from nbfallback.runner.transcript import diff_table
+from nbfallback.runner.view import ReplayInfo, RunView
 from nbfallback.store.export import adopt
 from nbfallback.store.records import Decision, Entry, PinEntry
 from nbfallback.text import clip, well_formed

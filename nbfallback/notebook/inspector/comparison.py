@@ -6,7 +6,8 @@ from difflib import SequenceMatcher
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from nbfallback.runner.view import RunView, diff_table
+from nbfallback.runner.transcript import diff_table
+from nbfallback.runner.view import RunView
 from nbfallback.text import plural, printable
 
 MOST_PARTS = 80
